@@ -1,1 +1,26 @@
-//! The vocabulary of hbp.
+//! The vocabulary that every hbp crate shares: addresses, registers, events and replies, page
+//! walks, and the [`Transport`] that carries them to a hypervisor.
+//!
+//! Sensors depend on `hbp`, which re-exports what they need from here.
+
+mod address;
+mod capabilities;
+mod error;
+mod event;
+mod memory;
+mod paging;
+mod registers;
+mod rights;
+mod text;
+mod transport;
+
+pub use address::{Gfn, Gpa, Gva, PAGE_SIZE, Root, VcpuId, ViewId};
+pub use capabilities::Capabilities;
+pub use error::{Error, ErrorKind, Result};
+pub use event::{Action, Event, EventKind, LoadData, Reply, Violation};
+pub use memory::{CacheCounts, GuestMemory};
+pub use paging::{AddressSpace, Mapping, Walk};
+pub use registers::Registers;
+pub use rights::Rights;
+pub use text::{near_matches, printable};
+pub use transport::{GuestInfo, Monitoring, Transport, Waker};

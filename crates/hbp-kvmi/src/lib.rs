@@ -1,0 +1,1 @@
+//! hbp's transport for KVM-VMI.

@@ -1,0 +1,137 @@
+//! The questions that hbp asks of any guest kernel.
+
+use std::ops::Range;
+
+use hbp_core::{AddressSpace, GuestMemory, Gva, Registers, Result, Root};
+
+use crate::{Hook, Lifecycle, Process, Signature, Task, TaskIds};
+
+/// Which operating system a guest runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Family {
+    /// Linux.
+    Linux,
+    /// Windows.
+    Windows,
+}
+
+/// Where functions find their arguments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Convention {
+    /// RDI, RSI, RDX, RCX, R8, R9, then the stack.
+    SystemV,
+    /// RCX, RDX, R8, R9, then the stack above four spare slots.
+    Microsoft,
+}
+
+impl Convention {
+    /// The registers that carry the first arguments, as [`Registers::general`] numbers them.
+    pub fn registers(self) -> &'static [usize] {
+        match self {
+            Self::SystemV => &[7, 6, 2, 1, 8, 9],
+            Self::Microsoft => &[1, 2, 8, 9],
+        }
+    }
+
+    /// How far above RSP, at a function's entry, an argument lies that no register carries.
+    pub fn stack_offset(self, index: usize) -> u64 {
+        let slot = match self {
+            Self::SystemV => index.saturating_sub(6),
+            Self::Microsoft => index,
+        };
+        (slot as u64).wrapping_add(1).wrapping_mul(8)
+    }
+}
+
+/// A named address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Symbol {
+    /// Its name, safe to print.
+    pub name: String,
+    /// Where it is in the running guest.
+    pub address: Gva,
+    /// Its size, or failing that the distance to the next symbol; zero if unknown.
+    pub size: u64,
+    /// Whether it names code.
+    pub is_code: bool,
+}
+
+/// One boot of a guest's kernel. Everything that it reads from the guest is bounded.
+pub trait Os: Send + Sync {
+    /// Which operating system this is.
+    fn family(&self) -> Family;
+
+    /// The kernel's name and build, safe to print.
+    fn identity(&self) -> &str;
+
+    /// The calling convention of the kernel and its programs.
+    fn convention(&self) -> Convention;
+
+    /// The kernel's own permanent address space, which maps all of it even under KPTI.
+    fn kernel_space(&self) -> AddressSpace;
+
+    /// The bits of CR3 that do not tell processes apart: PCID, no-flush, and KPTI's if it has one.
+    fn ignored_root_bits(&self) -> u64;
+
+    /// Whether this kernel address keeps its frame for the whole boot.
+    fn is_permanent(&self, address: Gva) -> bool;
+
+    /// The kernel's symbols of this name, or the functions that match a glob with `*` and `?` and
+    /// are safe to trap. Never empty: the error names near matches.
+    fn symbols(&self, pattern: &str) -> Result<Vec<Symbol>>;
+
+    /// The kernel symbol that contains `address`.
+    fn symbol_at(&self, address: Gva) -> Option<Symbol>;
+
+    /// The same as [`symbols`](Self::symbols) in a loaded module: one of `task`'s libraries or
+    /// programs, or else a kernel module. `None` if no such module is loaded yet.
+    fn module_symbols(
+        &self,
+        memory: &mut dyn GuestMemory,
+        task: Option<Task>,
+        module: &str,
+        pattern: &str,
+    ) -> Result<Option<Vec<Symbol>>>;
+
+    /// A kernel function's parameters and result, if its types are known.
+    fn signature(&self, function: &str) -> Option<Signature>;
+
+    /// The offset of `field` in the kernel's structure `structure`.
+    fn field_offset(&self, structure: &str, field: &str) -> Result<u64>;
+
+    /// The thread that a vCPU is running, whether in user or kernel mode.
+    fn current_task(&self, memory: &mut dyn GuestMemory, registers: &Registers) -> Result<Task>;
+
+    /// A thread's ids. Allocates nothing, since filters ask on every hit.
+    fn ids(&self, memory: &mut dyn GuestMemory, task: Task) -> Result<TaskIds>;
+
+    /// Describes a thread and its process.
+    fn process(&self, memory: &mut dyn GuestMemory, task: Task) -> Result<Process>;
+
+    /// The first thread of every living process.
+    fn processes(&self, memory: &mut dyn GuestMemory) -> Result<Vec<Task>>;
+
+    /// Every living thread of `task`'s process.
+    fn threads(&self, memory: &mut dyn GuestMemory, task: Task) -> Result<Vec<Task>>;
+
+    /// The roots of `task`'s address space: first the one that its kernel mode uses, then any
+    /// separate one for user mode. Empty for a kernel thread.
+    fn roots(&self, memory: &mut dyn GuestMemory, task: Task) -> Result<Vec<Root>>;
+
+    /// The kernel stack of a thread.
+    fn kernel_stack(&self, memory: &mut dyn GuestMemory, task: Task) -> Result<Range<Gva>>;
+
+    /// Where to trap the kernel to learn of this step in a process's life.
+    fn hook_address(&self, hook: Hook) -> Result<Gva>;
+
+    /// What a hit on [`hook_address`](Self::hook_address) means for the current task, if anything.
+    fn lifecycle(
+        &self,
+        memory: &mut dyn GuestMemory,
+        hook: Hook,
+        registers: &Registers,
+    ) -> Result<Option<Lifecycle>>;
+}

@@ -1,0 +1,1 @@
+//! A model machine on which hbp sensors run with no hypervisor.

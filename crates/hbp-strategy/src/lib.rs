@@ -1,0 +1,1 @@
+//! hbp's breakpoint strategies and hiding modes.

@@ -1,0 +1,1 @@
+//! The ledger of every change that hbp makes to a guest.
