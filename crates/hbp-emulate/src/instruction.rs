@@ -1,0 +1,171 @@
+//! A decoded instruction, and what can be asked of it.
+
+use hbp_core::Registers;
+use iced_x86::{Code, Decoder, DecoderOptions, Mnemonic};
+
+use crate::access::{Accesses, Footprint};
+use crate::execute::{Bus, Execution, Stop};
+use crate::operand::{Operand, Operands};
+use crate::operation::{Operation, is_otherwise_plain};
+
+/// One instruction of 64-bit code. It is the same at any address: RIP comes from the registers.
+#[derive(Clone, Copy, Debug)]
+pub struct Instruction {
+    code: Code,
+    length: u8,
+    operation: Option<Operation>,
+    operands: Operands,
+    footprint: Option<Footprint>,
+    atomic: bool,
+    breakpoint: bool,
+    repeats: bool,
+    plain: bool,
+    hypervisor_can_emulate: bool,
+}
+
+impl Instruction {
+    /// Decodes the instruction that `bytes` begin with. `None` if it is invalid or cut short.
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let decoded = Decoder::try_new(64, bytes, DecoderOptions::NONE)
+            .ok()?
+            .decode();
+        if decoded.is_invalid() {
+            return None;
+        }
+        let code = decoded.code();
+        let repeats = decoded.is_string_instruction()
+            && (decoded.has_rep_prefix() || decoded.has_repne_prefix());
+        let operands = Operands::of(&decoded);
+        let operation = operands.and_then(|_| Operation::of(&decoded));
+        let operands = operands.unwrap_or_default();
+        let in_memory = matches!(operands.list[0], Operand::Memory(_));
+        let atomic =
+            decoded.has_lock_prefix() || (operation == Some(Operation::Exchange) && in_memory);
+        // `pause` can exit to the hypervisor.
+        let plain = (operation.is_some() && code != Code::Pause)
+            || (is_otherwise_plain(&decoded) && !repeats);
+        Some(Self {
+            code,
+            length: decoded.len() as u8,
+            operation,
+            operands,
+            footprint: Footprint::of(&decoded, repeats),
+            atomic,
+            breakpoint: code == Code::Int3 || (code == Code::Int_imm8 && decoded.immediate8() == 3),
+            repeats,
+            plain,
+            hypervisor_can_emulate: operation.is_some_and(Operation::suits_hypervisors)
+                && !atomic
+                && operands.address.bit_offset.is_none(),
+        })
+    }
+
+    /// Its length in bytes, from 1 to 15.
+    #[inline]
+    pub fn length(&self) -> usize {
+        self.length.into()
+    }
+
+    /// Whether it is `int3` or `int 3`.
+    #[inline]
+    pub fn is_breakpoint(&self) -> bool {
+        self.breakpoint
+    }
+
+    /// Whether it is a string instruction with a `rep` prefix, of which a step runs one round.
+    #[inline]
+    pub fn repeats(&self) -> bool {
+        self.repeats
+    }
+
+    /// Whether it is a call, near or far.
+    #[inline]
+    pub fn is_call(&self) -> bool {
+        self.code.mnemonic() == Mnemonic::Call
+    }
+
+    /// Whether it is `hlt` or `cpuid`. The hypervisor completes these itself, so a single step may
+    /// run on past them, and Xen's emulator gets them right.
+    #[inline]
+    pub fn leaves_guest(&self) -> bool {
+        matches!(self.code, Code::Hlt | Code::Cpuid)
+    }
+
+    /// Whether it cannot fault, trap, repeat or exit, except through its
+    /// [`accesses`](Self::accesses). Near branches count as plain: one faults only on a target
+    /// that is not canonical, which no retry can mend.
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        self.plain
+    }
+
+    /// Whether it is on a short list that works in Xen's and KVM's emulators. All of those are
+    /// [plain](Self::is_plain).
+    #[inline]
+    pub fn hypervisor_can_emulate(&self) -> bool {
+        self.hypervisor_can_emulate
+    }
+
+    /// Whether the hypervisor can emulate it and its only access is a read of at most 8 bytes.
+    #[inline]
+    pub fn is_simple_load(&self) -> bool {
+        let touches = self.footprint.as_ref().map(Footprint::touches);
+        self.hypervisor_can_emulate
+            && matches!(touches, Some([only]) if !only.write && only.size <= 8)
+    }
+
+    /// Whether it is a `mov` of a general register or an immediate to memory.
+    #[inline]
+    pub fn is_simple_store(&self) -> bool {
+        self.operation == Some(Operation::Move)
+            && matches!(self.operands.list[0], Operand::Memory(_))
+    }
+
+    /// Whether [`execute`](Self::execute) implements it. Atomic instructions are left out, since a
+    /// [`Bus`] does not make a load and a store one.
+    #[inline]
+    pub fn can_execute(&self) -> bool {
+        self.operation.is_some() && !self.atomic
+    }
+
+    /// The same instruction, executable even if it is atomic: for a caller that keeps every other
+    /// CPU off the memory meanwhile.
+    #[must_use]
+    pub fn unlocked(self) -> Self {
+        Self {
+            atomic: false,
+            ..self
+        }
+    }
+
+    /// Every data access that it would make with these registers; of a `rep`, the next round's.
+    /// `None` if the registers do not tell, as for gathers, `xsave`, interrupts and segment loads.
+    #[inline]
+    pub fn accesses(&self, registers: &Registers) -> Option<Accesses> {
+        Some(self.footprint.as_ref()?.at(registers))
+    }
+
+    /// Runs it as the instruction at RIP and clears RF, or changes nothing. It makes at most one
+    /// store, after all its loads.
+    ///
+    /// The caller rules out what needs a real CPU: 32-bit code, TF, debug registers and shadow
+    /// stacks. Flags that the manuals leave undefined may differ from a given CPU's.
+    #[inline]
+    pub fn execute(&self, registers: &mut Registers, bus: &mut impl Bus) -> Result<(), Stop> {
+        let operation = self
+            .operation
+            .filter(|_| !self.atomic)
+            .ok_or(Stop::Unsupported)?;
+        let operands = &self.operands;
+        Execution {
+            operands,
+            registers,
+            bus,
+        }
+        .run(operation, self.length)
+    }
+
+    pub(crate) fn mnemonic(&self) -> Mnemonic {
+        self.code.mnemonic()
+    }
+}
