@@ -1,9 +1,18 @@
 //! What guest operating systems keep where: symbols, types, processes and their life cycle.
 
+mod detect;
+mod elf;
+mod executable;
 mod os;
+mod pattern;
 mod process;
+mod profile;
 mod signature;
+mod table;
 
+pub use detect::detect;
+pub use executable::Executable;
 pub use os::{Convention, Family, Os, Symbol};
 pub use process::{Hook, Lifecycle, Process, Task, TaskIds};
+pub use profile::Profile;
 pub use signature::{Parameter, Signature, ValueKind};

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use hbp_core::{AddressSpace, GuestMemory, Gva, Registers, Result, Root};
 
-use crate::{Hook, Lifecycle, Process, Signature, Task, TaskIds};
+use crate::{Executable, Hook, Lifecycle, Process, Signature, Task, TaskIds};
 
 /// Which operating system a guest runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,6 +93,16 @@ pub trait Os: Send + Sync {
         memory: &mut dyn GuestMemory,
         task: Option<Task>,
         module: &str,
+        pattern: &str,
+    ) -> Result<Option<Vec<Symbol>>>;
+
+    /// The symbols of `file` that fit `pattern`, where `task`'s process has mapped it. `None` if it
+    /// has not yet. A mapped file of that name from another build is refused.
+    fn file_symbols(
+        &self,
+        memory: &mut dyn GuestMemory,
+        task: Task,
+        file: &Executable,
         pattern: &str,
     ) -> Result<Option<Vec<Symbol>>>;
 

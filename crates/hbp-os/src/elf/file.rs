@@ -1,0 +1,60 @@
+//! The symbols and build id of an ELF file.
+
+use hbp_core::Result;
+use object::read::elf::{ElfFile64, Sym};
+use object::{Architecture, LittleEndian as LE, Object};
+use rustc_hash::FxHashSet;
+
+use crate::Family;
+use crate::executable::{Contents, invalid};
+use crate::table::{Class, TableBuilder};
+
+pub(crate) fn parse(bytes: &[u8]) -> Result<Contents> {
+    let damaged = |error| invalid(format!("not a whole 64-bit ELF file ({error})"));
+    let file = ElfFile64::<LE>::parse(bytes).map_err(damaged)?;
+    if file.architecture() != Architecture::X86_64 {
+        return Err(invalid("not built for x86-64"));
+    }
+    let (origin, segments) = super::segments(file.elf_program_headers())
+        .ok_or_else(|| invalid("not a linked program or library"))?;
+    let versions = file.elf_section_table().versions(LE, bytes);
+    let versions = versions.map_err(damaged)?.unwrap_or_default();
+    let (dynamic, full) = (file.elf_dynamic_symbol_table(), file.elf_symbol_table());
+    let is_old = |index| versions.version_index(LE, index).is_hidden();
+    let dynamic = dynamic
+        .enumerate()
+        .map(|(index, symbol)| (symbol, symbol.name(LE, dynamic.strings()), is_old(index)));
+    let full = full
+        .iter()
+        .map(|symbol| (symbol, symbol.name(LE, full.strings()), false));
+
+    let (mut table, mut current, mut old) = (TableBuilder::default(), FxHashSet::default(), vec![]);
+    for (symbol, name, is_old) in dynamic.chain(full) {
+        let (Some(class), Ok(name)) = (super::class(symbol), name) else {
+            continue;
+        };
+        let address = symbol.st_value(LE).wrapping_sub(origin);
+        let in_code = segments
+            .iter()
+            .any(|s| s.executable && address.wrapping_sub(s.address) < s.file_size);
+        let class = if in_code { class } else { Class::Data };
+        if is_old {
+            old.push((name, address, symbol.st_size(LE), class));
+        } else {
+            current.insert(name);
+            table.push(name, address, symbol.st_size(LE), class);
+        }
+    }
+    // A name means its default version. An older one often just calls that, and would hit twice.
+    for (name, address, size, class) in old {
+        if !current.contains(name) {
+            table.push(name, address, size, class);
+        }
+    }
+    Ok(Contents {
+        family: Family::Linux,
+        build: file.build_id().map_err(damaged)?.unwrap_or(&[]).to_vec(),
+        table: table.finish(),
+        segments,
+    })
+}

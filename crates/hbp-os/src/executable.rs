@@ -1,0 +1,135 @@
+//! Programs and libraries on the monitoring machine, for `FILE:symbol` targets.
+
+use std::fmt;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+
+use hbp_core::{Error, ErrorKind, Gva, Result, printable};
+
+use crate::table::SymbolTable;
+use crate::{Family, Symbol, elf};
+
+/// A copy of one of the guest's programs or libraries: an x86-64 ELF or PE file.
+#[derive(Clone)]
+pub struct Executable {
+    name: String,
+    bytes: Arc<Vec<u8>>,
+    contents: Arc<Contents>,
+}
+
+/// What a file holds. Addresses count from where its first byte is mapped.
+pub(crate) struct Contents {
+    pub(crate) family: Family,
+    /// What tells this build from others; empty if the file carries nothing of the kind.
+    pub(crate) build: Vec<u8>,
+    pub(crate) table: SymbolTable,
+    pub(crate) segments: Vec<Segment>,
+}
+
+/// A part of the file that is mapped into memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Segment {
+    pub(crate) address: u64,
+    pub(crate) file_offset: u64,
+    pub(crate) file_size: u64,
+    pub(crate) executable: bool,
+}
+
+impl Executable {
+    /// The largest file that is accepted, in bytes.
+    pub const SIZE_LIMIT: u64 = 1 << 30;
+
+    /// Reads a file and its symbols.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let name = path.file_name().unwrap_or(path.as_os_str());
+        let bytes = read(path).map_err(|error| {
+            let path = printable(path.as_os_str().as_encoded_bytes());
+            error.context(format_args!("cannot read {path}"))
+        })?;
+        Self::from_bytes(&printable(name.as_encoded_bytes()), bytes)
+    }
+
+    /// The same as [`open`](Self::open) for a file called `name` that is already in memory.
+    pub fn from_bytes(name: &str, bytes: Vec<u8>) -> Result<Self> {
+        let name = printable(name.as_bytes());
+        let contents = Self::parse(&bytes).map_err(|error| error.context(&name))?;
+        Ok(Self {
+            name,
+            bytes: Arc::new(bytes),
+            contents: Arc::new(contents),
+        })
+    }
+
+    fn parse(bytes: &[u8]) -> Result<Contents> {
+        match bytes {
+            [0x7f, b'E', b'L', b'F', ..] => elf::file::parse(bytes),
+            _ => Err(invalid("not an ELF or PE file")),
+        }
+    }
+
+    /// The file's name without its directory, safe to print.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Fails, with near matches, unless `pattern` names a symbol or matches a function.
+    pub fn check(&self, pattern: &str) -> Result<()> {
+        self.locate(pattern, Gva(0)).map(drop)
+    }
+
+    /// The bytes of the function called `symbol`.
+    pub fn code(&self, symbol: &str) -> Option<&[u8]> {
+        let symbols = self.locate(symbol, Gva(0)).ok()?;
+        let symbol = symbols.iter().find(|found| found.is_code)?;
+        self.contents.segments.iter().find_map(|segment| {
+            let within = symbol.address.0.checked_sub(segment.address)?;
+            let left = segment.file_size.checked_sub(within).filter(|&n| n > 0)?;
+            let rest = self.bytes_from(segment.file_offset.checked_add(within)?)?;
+            rest.get(..usize::try_from(symbol.size.min(left)).ok()?)
+        })
+    }
+
+    /// The symbols that fit `pattern` when the file's first byte is mapped at `base`.
+    pub(crate) fn locate(&self, pattern: &str, base: Gva) -> Result<Vec<Symbol>> {
+        self.contents.table.select(pattern, base, &self.name)
+    }
+
+    pub(crate) fn contents(&self) -> &Contents {
+        &self.contents
+    }
+
+    pub(crate) fn bytes_from(&self, offset: u64) -> Option<&[u8]> {
+        self.bytes.get(usize::try_from(offset).ok()?..)
+    }
+}
+
+impl fmt::Debug for Executable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Executable").field(&self.name).finish()
+    }
+}
+
+pub(crate) fn invalid(cause: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidInput, cause)
+        .cure("name a copy of the guest's own 64-bit program or library")
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    let failed = |error: std::io::Error| invalid(error.to_string());
+    // Opening a FIFO would wait for a writer.
+    let metadata = path.metadata().map_err(failed)?;
+    if !metadata.is_file() {
+        return Err(invalid("not a regular file"));
+    }
+    if metadata.len() > Executable::SIZE_LIMIT {
+        let cause = format!("larger than {} MiB", Executable::SIZE_LIMIT >> 20);
+        return Err(invalid(cause).cure("remove its debug sections with `strip --strip-debug`"));
+    }
+    let mut bytes = Vec::with_capacity(metadata.len() as usize);
+    let mut file = File::open(path).map_err(failed)?.take(metadata.len());
+    file.read_to_end(&mut bytes).map_err(failed)?;
+    Ok(bytes)
+}

@@ -1,0 +1,228 @@
+//! A compact table of symbols, searched by name, glob or address.
+
+use std::hash::Hasher;
+
+use hbp_core::{Error, ErrorKind, Gva, Result, printable};
+use rustc_hash::FxHasher;
+
+use crate::{Symbol, pattern};
+
+/// Longer names are cut. Linux allows 512 bytes; C++ and Rust programs go beyond.
+const NAME_LIMIT: usize = 4096;
+const NONE: u32 = u32::MAX;
+
+/// What a symbol names, which decides who may ask for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    /// A function, which globs match.
+    Function,
+    /// Code that only its exact name reaches: labels, padding, entry stubs.
+    Code,
+    /// Anything that is not code.
+    Data,
+    /// An ELF IFUNC, whose address is that of its resolver.
+    Indirect,
+    /// Code that the kernel freed after booting.
+    Freed,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Entry {
+    address: u64,
+    size: u32,
+    name_start: u32,
+    name_length: u16,
+    class: Class,
+}
+
+/// Collects symbols in any order. All names share one allocation.
+#[derive(Debug, Default)]
+pub(crate) struct TableBuilder {
+    names: String,
+    entries: Vec<Entry>,
+}
+
+impl TableBuilder {
+    pub(crate) fn with_capacity(symbols: usize, name_bytes: usize) -> Self {
+        Self {
+            names: String::with_capacity(name_bytes),
+            entries: Vec::with_capacity(symbols),
+        }
+    }
+
+    /// Adds a symbol whose name may hold any bytes. A `size` of zero means unknown.
+    pub(crate) fn push(&mut self, name: &[u8], address: u64, size: u64, class: Class) {
+        let name = &name[..name.len().min(NAME_LIMIT)];
+        match str::from_utf8(name) {
+            Ok(plain) if name.iter().all(u8::is_ascii_graphic) => {
+                self.push_printable(plain, address, size, class);
+            }
+            _ => self.push_printable(&printable(name), address, size, class),
+        }
+    }
+
+    /// Adds a symbol whose name is known to be safe to print.
+    pub(crate) fn push_printable(&mut self, name: &str, address: u64, size: u64, class: Class) {
+        let (Ok(name_start), Ok(name_length @ 1..)) =
+            (u32::try_from(self.names.len()), u16::try_from(name.len()))
+        else {
+            return;
+        };
+        self.names.push_str(name);
+        self.entries.push(Entry {
+            address,
+            size: u32::try_from(size).unwrap_or(0),
+            name_start,
+            name_length,
+            class,
+        });
+    }
+
+    pub(crate) fn finish(mut self) -> SymbolTable {
+        if !self.entries.is_sorted_by_key(|entry| entry.address) {
+            self.entries.sort_by_key(|entry| entry.address);
+        }
+        let mut table = SymbolTable {
+            buckets: vec![NONE; self.entries.len().next_power_of_two()],
+            chain: vec![NONE; self.entries.len()],
+            names: self.names,
+            entries: self.entries,
+        };
+        for index in (0..table.entries.len()).rev() {
+            let bucket = table.bucket(table.name(&table.entries[index]));
+            table.chain[index] = std::mem::replace(&mut table.buckets[bucket], index as u32);
+        }
+        table
+    }
+}
+
+/// Symbols in order of address, with a hash index of their names.
+#[derive(Debug)]
+pub(crate) struct SymbolTable {
+    names: String,
+    entries: Vec<Entry>,
+    buckets: Vec<u32>,
+    chain: Vec<u32>,
+}
+
+impl SymbolTable {
+    /// The lowest address with this name.
+    pub(crate) fn address(&self, name: &str) -> Option<u64> {
+        let index = self.named(name).next()?;
+        Some(self.entries[index].address)
+    }
+
+    /// The symbols of this name, or the functions that match this glob, one for each address and
+    /// moved up by `base`. Never empty. Errors speak of the table as `place`.
+    pub(crate) fn select(&self, pattern: &str, base: Gva, place: &str) -> Result<Vec<Symbol>> {
+        self.select_where(pattern, base, place, |_, _| true)
+    }
+
+    /// Like [`select`](Self::select), but a glob also asks `is_safe` about each name and address.
+    pub(crate) fn select_where(
+        &self,
+        pattern: &str,
+        base: Gva,
+        place: &str,
+        is_safe: impl Fn(&str, u64) -> bool,
+    ) -> Result<Vec<Symbol>> {
+        let mut found: Vec<usize> = if pattern::is_glob(pattern) {
+            let fits = |entry: &Entry| {
+                entry.class == Class::Function
+                    && pattern::matches(pattern, self.name(entry))
+                    && is_safe(self.name(entry), entry.address)
+            };
+            let all = 0..self.entries.len();
+            all.filter(|&index| fits(&self.entries[index])).collect()
+        } else {
+            let usable = |&index: &usize| self.refusal(index, place).is_none();
+            self.named(pattern).filter(usable).collect()
+        };
+        if found.is_empty() {
+            let refusal = self.named(pattern).find_map(|i| self.refusal(i, place));
+            return Err(refusal.unwrap_or_else(|| pattern::unknown(pattern, place, self.names())));
+        }
+        // Among aliases the shortest name is the one that people know: `open`, not `__open64`.
+        found.sort_by_key(|&index| (self.entries[index].address, self.entries[index].name_length));
+        found.dedup_by_key(|index| self.entries[*index].address);
+        Ok(found.into_iter().map(|i| self.symbol(i, base)).collect())
+    }
+
+    /// The symbol that contains `address`, in a table that was moved up by `base`.
+    pub(crate) fn containing(&self, address: Gva, base: Gva) -> Option<Symbol> {
+        let wanted = address.0.wrapping_sub(base.0);
+        let end = self.entries.partition_point(|e| e.address <= wanted);
+        let start = self.entries[end.checked_sub(1)?].address;
+        let first = self.entries.partition_point(|e| e.address < start);
+        let function = (first..end).find(|&i| self.entries[i].class == Class::Function);
+        let symbol = self.symbol(function.unwrap_or(first), base);
+        (wanted - start < symbol.size.max(1)).then_some(symbol)
+    }
+
+    /// Gives each symbol the class that `judge` finds for its address and present class.
+    pub(crate) fn reclassify(&mut self, judge: impl Fn(u64, Class) -> Class) {
+        for entry in &mut self.entries {
+            entry.class = judge(entry.address, entry.class);
+        }
+    }
+
+    /// The names worth suggesting.
+    fn names(&self) -> impl Iterator<Item = &str> {
+        let usable = |entry: &&Entry| !matches!(entry.class, Class::Code | Class::Freed);
+        self.entries.iter().filter(usable).map(|e| self.name(e))
+    }
+
+    fn refusal(&self, index: usize, place: &str) -> Option<Error> {
+        let name = self.name(&self.entries[index]);
+        let (cause, cure) = match self.entries[index].class {
+            Class::Indirect => (
+                "is an IFUNC: its address is that of a resolver, which runs once to pick an \
+                 implementation",
+                "trap the implementation, by address or by its name in an unstripped file",
+            ),
+            Class::Freed => (
+                "ran only while booting, and its memory has been freed",
+                "choose a function that is not marked __init",
+            ),
+            _ => return None,
+        };
+        let cause = format!("`{name}` in {place} {cause}");
+        Some(Error::new(ErrorKind::Unsupported, cause).cure(cure))
+    }
+
+    fn symbol(&self, index: usize, base: Gva) -> Symbol {
+        let entry = &self.entries[index];
+        let to_next = || {
+            let next = self.entries.partition_point(|e| e.address <= entry.address);
+            let next = self.entries.get(next).map(|e| e.address - entry.address);
+            next.filter(|&gap| gap <= u32::MAX.into()).unwrap_or(0)
+        };
+        Symbol {
+            name: self.name(entry).to_owned(),
+            address: base + entry.address,
+            size: match entry.size {
+                0 => to_next(),
+                size => size.into(),
+            },
+            is_code: entry.class != Class::Data,
+        }
+    }
+
+    fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = usize> + 'a {
+        let link = |index: u32| (index != NONE).then_some(index as usize);
+        let first = link(self.buckets[self.bucket(name)]);
+        std::iter::successors(first, move |&index| link(self.chain[index]))
+            .filter(move |&index| self.name(&self.entries[index]) == name)
+    }
+
+    fn name(&self, entry: &Entry) -> &str {
+        let start = entry.name_start as usize;
+        &self.names[start..start + usize::from(entry.name_length)]
+    }
+
+    fn bucket(&self, name: &str) -> usize {
+        let mut hasher = FxHasher::default();
+        hasher.write(name.as_bytes());
+        hasher.finish() as usize & (self.buckets.len() - 1)
+    }
+}
