@@ -12,6 +12,7 @@ mod paging;
 mod registers;
 mod rights;
 mod text;
+mod translations;
 mod transport;
 
 pub use address::{Gfn, Gpa, Gva, PAGE_SIZE, Root, VcpuId, ViewId};
@@ -23,4 +24,5 @@ pub use paging::{AddressSpace, Mapping, Walk};
 pub use registers::Registers;
 pub use rights::Rights;
 pub use text::{near_matches, printable};
+pub use translations::Translations;
 pub use transport::{GuestInfo, Monitoring, Transport, Waker};

@@ -1,1 +1,18 @@
-//! hbp's breakpoint strategies and hiding modes.
+//! How a breakpoint traps and is passed ([`Strategy`]), and how it stays unseen ([`Hiding`]).
+//!
+//! Both return plans, which hbp's engine checks and carries out. A plan that is not safe at that
+//! moment becomes an ordinary step, so a mistake here costs speed and never the guest. The built-in
+//! ones use nothing but these traits.
+//!
+//! This crate is a part of `hbp`, which re-exports what strategy authors need from here.
+
+pub mod hiding;
+mod mechanism;
+mod needs;
+mod stopped;
+pub mod strategy;
+
+pub use hiding::Hiding;
+pub use mechanism::Mechanism;
+pub use stopped::Stopped;
+pub use strategy::Strategy;

@@ -1,0 +1,248 @@
+//! How the guest's reads of a trapped page are answered.
+
+use std::sync::Arc;
+
+use hbp_core::{GuestInfo, Result};
+
+use crate::{Stopped, needs};
+
+/// A way to keep int3s from the guest's sight. Writes are not its business: they always land as if
+/// hbp were not there.
+pub trait Hiding: Send + Sync + 'static {
+    /// Its name in errors and benchmark results.
+    fn name(&self) -> &str;
+
+    /// Where it needs the int3s on this guest, or why it cannot work there.
+    fn cover(&self, guest: &GuestInfo) -> Result<Cover>;
+
+    /// How the instruction that `vcpu` waits at gets to read the original bytes.
+    fn answer(&self, vcpu: &mut dyn Stopped, read: &Read) -> Answer;
+}
+
+/// Where a hiding mode needs the int3s.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cover {
+    /// It hides nothing, and reads are not reported.
+    Nothing,
+    /// In the guest's own frame.
+    InPlace,
+    /// In a shadow frame.
+    Shadow,
+    /// In either.
+    Anywhere,
+}
+
+/// A read of a trapped page.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Read {
+    /// How many such reads this vCPU has made since it last ran into a trap.
+    pub earlier_reads: u32,
+    /// Whether [`Answer::Flip`] would let it go on.
+    pub can_flip: bool,
+}
+
+/// How a read gets the original bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Answer {
+    /// The hypervisor's emulator is handed them.
+    Emulate,
+    /// It is stepped in the clean view, with no event afterwards.
+    FastStep,
+    /// It is stepped in the clean view, or with the bytes restored. Always safe.
+    Step,
+    /// The vCPU moves to a view where trapped pages are original and readable, and stays there
+    /// until it executes one.
+    Flip,
+}
+
+/// Hides nothing: a read sees the int3. Its name is `none`.
+#[derive(Clone, Copy, Debug)]
+pub struct Visible;
+
+impl Hiding for Visible {
+    fn name(&self) -> &str {
+        "none"
+    }
+
+    fn cover(&self, _: &GuestInfo) -> Result<Cover> {
+        Ok(Cover::Nothing)
+    }
+
+    fn answer(&self, _: &mut dyn Stopped, _: &Read) -> Answer {
+        Answer::Step
+    }
+}
+
+/// Emulates simple loads with the original bytes, and steps the rest.
+#[derive(Clone, Copy, Debug)]
+pub struct Emulate;
+
+impl Hiding for Emulate {
+    fn name(&self) -> &str {
+        "emulate"
+    }
+
+    fn cover(&self, guest: &GuestInfo) -> Result<Cover> {
+        needs::access_emulator(guest).map(|()| Cover::Anywhere)
+    }
+
+    fn answer(&self, vcpu: &mut dyn Stopped, _: &Read) -> Answer {
+        if vcpu.can_emulate() {
+            Answer::Emulate
+        } else {
+            Answer::Step
+        }
+    }
+}
+
+/// Steps the read in the clean view. Two round trips.
+#[derive(Clone, Copy, Debug)]
+pub struct Switch;
+
+impl Hiding for Switch {
+    fn name(&self) -> &str {
+        "switch"
+    }
+
+    fn cover(&self, guest: &GuestInfo) -> Result<Cover> {
+        needs::views(guest).map(|()| Cover::Shadow)
+    }
+
+    fn answer(&self, _: &mut dyn Stopped, _: &Read) -> Answer {
+        Answer::Step
+    }
+}
+
+/// Fast-steps the read in the clean view. One round trip.
+#[derive(Clone, Copy, Debug)]
+pub struct FastSwitch;
+
+impl Hiding for FastSwitch {
+    fn name(&self) -> &str {
+        "fast-switch"
+    }
+
+    fn cover(&self, guest: &GuestInfo) -> Result<Cover> {
+        needs::fast_step(guest).map(|()| Cover::Shadow)
+    }
+
+    fn answer(&self, vcpu: &mut dyn Stopped, _: &Read) -> Answer {
+        fastest_step(vcpu)
+    }
+}
+
+/// Steps the read with the bytes restored. Two round trips.
+#[derive(Clone, Copy, Debug)]
+pub struct Repair;
+
+impl Hiding for Repair {
+    fn name(&self) -> &str {
+        "repair"
+    }
+
+    fn cover(&self, _: &GuestInfo) -> Result<Cover> {
+        Ok(Cover::InPlace)
+    }
+
+    fn answer(&self, _: &mut dyn Stopped, _: &Read) -> Answer {
+        Answer::Step
+    }
+}
+
+/// Moves the reading vCPU to a readable view. A scan costs two events, however long it is.
+#[derive(Clone, Copy, Debug)]
+pub struct Flip;
+
+impl Hiding for Flip {
+    fn name(&self) -> &str {
+        "flip"
+    }
+
+    fn cover(&self, guest: &GuestInfo) -> Result<Cover> {
+        needs::views(guest).map(|()| Cover::Shadow)
+    }
+
+    fn answer(&self, vcpu: &mut dyn Stopped, read: &Read) -> Answer {
+        if read.can_flip {
+            Answer::Flip
+        } else {
+            fastest_step(vcpu)
+        }
+    }
+}
+
+/// One round trip for a lone read, and [`Flip`] for a run of them.
+#[derive(Clone, Copy, Debug)]
+pub struct Auto;
+
+impl Hiding for Auto {
+    fn name(&self) -> &str {
+        "auto"
+    }
+
+    fn cover(&self, _: &GuestInfo) -> Result<Cover> {
+        Ok(Cover::Anywhere)
+    }
+
+    fn answer(&self, vcpu: &mut dyn Stopped, read: &Read) -> Answer {
+        // A flip costs two round trips in all, so it pays from the second read on.
+        if read.can_flip && read.earlier_reads > 0 {
+            Answer::Flip
+        } else if vcpu.can_emulate() {
+            Answer::Emulate
+        } else {
+            fastest_step(vcpu)
+        }
+    }
+}
+
+fn fastest_step(vcpu: &mut dyn Stopped) -> Answer {
+    if vcpu.can_fast_step() {
+        Answer::FastStep
+    } else {
+        Answer::Step
+    }
+}
+
+impl Hiding for Arc<dyn Hiding> {
+    fn name(&self) -> &str {
+        (**self).name()
+    }
+
+    fn cover(&self, guest: &GuestInfo) -> Result<Cover> {
+        (**self).cover(guest)
+    }
+
+    fn answer(&self, vcpu: &mut dyn Stopped, read: &Read) -> Answer {
+        (**self).answer(vcpu, read)
+    }
+}
+
+/// Every built-in hiding mode.
+pub fn all() -> Vec<Arc<dyn Hiding>> {
+    vec![
+        Arc::new(Visible),
+        Arc::new(Emulate),
+        Arc::new(Switch),
+        Arc::new(FastSwitch),
+        Arc::new(Repair),
+        Arc::new(Flip),
+        Arc::new(Auto),
+    ]
+}
+
+/// The built-in hiding mode of this name.
+pub fn named(name: &str) -> Result<Arc<dyn Hiding>> {
+    let all = all();
+    let found = all.iter().find(|hiding| hiding.name() == name).cloned();
+    found.ok_or_else(|| {
+        needs::unknown(
+            "hiding mode",
+            name,
+            &all.iter().map(|hiding| hiding.name()).collect::<Vec<_>>(),
+        )
+    })
+}

@@ -1,0 +1,73 @@
+//! Refusals for what a guest's hypervisor lacks, each with what would work.
+
+use hbp_core::{Error, ErrorKind, GuestInfo, Result};
+
+const ENABLE_VIEWS: &str = "on Xen, boot with `altp2m=1` and give the domain `altp2m=\"external\"`";
+
+fn need(present: bool, what: &str, guest: &GuestInfo, cure: &str) -> Result<()> {
+    let refusal = || {
+        Error::new(
+            ErrorKind::Unsupported,
+            format!("it needs {what}, which {} lacks", guest.name),
+        )
+        .cure(cure)
+    };
+    present.then_some(()).ok_or_else(refusal)
+}
+
+pub(crate) fn views(guest: &GuestInfo) -> Result<()> {
+    need(
+        guest.capabilities.views,
+        "alternative views",
+        guest,
+        &format!("use `auto`; or, {ENABLE_VIEWS}"),
+    )
+}
+
+pub(crate) fn fast_step(guest: &GuestInfo) -> Result<()> {
+    views(guest)?;
+    need(
+        guest.capabilities.fast_step,
+        "fast single-step",
+        guest,
+        "use `switch` or `auto`",
+    )
+}
+
+pub(crate) fn instruction_emulator(guest: &GuestInfo) -> Result<()> {
+    need(
+        guest.capabilities.emulate_instruction,
+        "an emulator that takes an instruction's bytes",
+        guest,
+        "use `interpret` or `auto`",
+    )
+}
+
+pub(crate) fn access_emulator(guest: &GuestInfo) -> Result<()> {
+    need(
+        guest.capabilities.emulate_access,
+        "an emulator that takes a load's data",
+        guest,
+        "use `repair` or `auto`",
+    )
+}
+
+/// Whatever the strategy, some instructions and every write must be stepped with the guards down.
+pub(crate) fn safe_steps(guest: &GuestInfo) -> Result<()> {
+    let possible = guest.vcpus == 1 || guest.capabilities.views || guest.capabilities.hold_vcpus;
+    need(
+        possible,
+        "a way to keep the other vCPUs out during a step",
+        guest,
+        &format!("give the guest one vCPU; or, {ENABLE_VIEWS}"),
+    )
+}
+
+pub(crate) fn unknown(kind: &str, name: &str, names: &[&str]) -> Error {
+    let name = hbp_core::printable(name.as_bytes());
+    Error::new(
+        ErrorKind::InvalidInput,
+        format!("there is no {kind} `{name}`"),
+    )
+    .cure(format!("choose one of {}", names.join(", ")))
+}

@@ -1,0 +1,285 @@
+//! Where a breakpoint's trap goes, and how a vCPU gets past it.
+
+use std::sync::Arc;
+
+use hbp_core::{GuestInfo, Result};
+
+use crate::{Hiding, Stopped, hiding, needs};
+
+/// A breakpoint mechanism.
+pub trait Strategy: Send + Sync + 'static {
+    /// Its name in errors and benchmark results.
+    fn name(&self) -> &str;
+
+    /// Which trap it uses on this guest, or why it cannot work there.
+    fn trap(&self, guest: &GuestInfo) -> Result<Trap>;
+
+    /// How `vcpu` gets past the instruction at RIP. It is asked after the handlers have run, and
+    /// with [`Trap::NoExecute`] for every instruction on the page.
+    fn pass(&self, vcpu: &mut dyn Stopped) -> Plan;
+}
+
+/// What stops a vCPU at a breakpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Trap {
+    /// An int3 in the guest's own frame.
+    InPlace,
+    /// An int3 in a shadow frame.
+    Shadow,
+    /// An int3 in place, unless something else needs a shadow.
+    PreferInPlace,
+    /// An int3 in a shadow frame, unless something else needs it in place.
+    PreferShadow,
+    /// No bytes change: the page may not execute.
+    NoExecute,
+}
+
+/// How a vCPU gets past an instruction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Plan {
+    /// It is past already: run on with the registers as they are now.
+    SetRegisters,
+    /// Hand the original bytes to the hypervisor's emulator.
+    Emulate,
+    /// Step it on the original bytes, with no event afterwards.
+    FastStep,
+    /// Step it on the original bytes, and re-arm on the event that follows. Always safe.
+    Step,
+}
+
+/// Restores the byte, steps, and plants the int3 again. Two round trips.
+#[derive(Clone, Copy, Debug)]
+pub struct Repair;
+
+impl Strategy for Repair {
+    fn name(&self) -> &str {
+        "repair"
+    }
+
+    fn trap(&self, _: &GuestInfo) -> Result<Trap> {
+        Ok(Trap::InPlace)
+    }
+
+    fn pass(&self, _: &mut dyn Stopped) -> Plan {
+        Plan::Step
+    }
+}
+
+/// Hands the original instruction to the hypervisor's emulator. One round trip.
+#[derive(Clone, Copy, Debug)]
+pub struct Emulate;
+
+impl Strategy for Emulate {
+    fn name(&self) -> &str {
+        "emulate"
+    }
+
+    fn trap(&self, guest: &GuestInfo) -> Result<Trap> {
+        needs::instruction_emulator(guest).map(|()| Trap::PreferInPlace)
+    }
+
+    fn pass(&self, vcpu: &mut dyn Stopped) -> Plan {
+        if vcpu.can_emulate() {
+            Plan::Emulate
+        } else {
+            Plan::Step
+        }
+    }
+}
+
+/// Works out the instruction's effect in hbp, and sets the registers. One round trip.
+#[derive(Clone, Copy, Debug)]
+pub struct Interpret;
+
+impl Strategy for Interpret {
+    fn name(&self) -> &str {
+        "interpret"
+    }
+
+    fn trap(&self, _: &GuestInfo) -> Result<Trap> {
+        Ok(Trap::PreferInPlace)
+    }
+
+    fn pass(&self, vcpu: &mut dyn Stopped) -> Plan {
+        if vcpu.interpret() {
+            Plan::SetRegisters
+        } else {
+            Plan::Step
+        }
+    }
+}
+
+/// Steps in the clean view, then switches back. Two round trips.
+#[derive(Clone, Copy, Debug)]
+pub struct Switch;
+
+impl Strategy for Switch {
+    fn name(&self) -> &str {
+        "switch"
+    }
+
+    fn trap(&self, guest: &GuestInfo) -> Result<Trap> {
+        needs::views(guest).map(|()| Trap::Shadow)
+    }
+
+    fn pass(&self, _: &mut dyn Stopped) -> Plan {
+        Plan::Step
+    }
+}
+
+/// Steps in the clean view, and the hypervisor switches back by itself. One round trip.
+#[derive(Clone, Copy, Debug)]
+pub struct FastSwitch;
+
+impl Strategy for FastSwitch {
+    fn name(&self) -> &str {
+        "fast-switch"
+    }
+
+    fn trap(&self, guest: &GuestInfo) -> Result<Trap> {
+        needs::fast_step(guest).map(|()| Trap::Shadow)
+    }
+
+    fn pass(&self, vcpu: &mut dyn Stopped) -> Plan {
+        fastest_step(vcpu)
+    }
+}
+
+/// Forbids the page to execute, and steps each instruction on it. There is nothing to hide.
+#[derive(Clone, Copy, Debug)]
+pub struct NoExec;
+
+impl Strategy for NoExec {
+    fn name(&self) -> &str {
+        "no-exec"
+    }
+
+    fn trap(&self, _: &GuestInfo) -> Result<Trap> {
+        Ok(Trap::NoExecute)
+    }
+
+    fn pass(&self, vcpu: &mut dyn Stopped) -> Plan {
+        fastest_step(vcpu)
+    }
+}
+
+/// At each hit, the first that is safe of `interpret`, `emulate`, `fast-switch` and `switch`.
+#[derive(Clone, Copy, Debug)]
+pub struct Auto;
+
+impl Strategy for Auto {
+    fn name(&self) -> &str {
+        "auto"
+    }
+
+    fn trap(&self, _: &GuestInfo) -> Result<Trap> {
+        Ok(Trap::PreferShadow)
+    }
+
+    fn pass(&self, vcpu: &mut dyn Stopped) -> Plan {
+        if vcpu.interpret() {
+            Plan::SetRegisters
+        } else if vcpu.can_emulate() {
+            Plan::Emulate
+        } else {
+            fastest_step(vcpu)
+        }
+    }
+}
+
+fn fastest_step(vcpu: &mut dyn Stopped) -> Plan {
+    if vcpu.can_fast_step() {
+        Plan::FastStep
+    } else {
+        Plan::Step
+    }
+}
+
+impl Strategy for Arc<dyn Strategy> {
+    fn name(&self) -> &str {
+        (**self).name()
+    }
+
+    fn trap(&self, guest: &GuestInfo) -> Result<Trap> {
+        (**self).trap(guest)
+    }
+
+    fn pass(&self, vcpu: &mut dyn Stopped) -> Plan {
+        (**self).pass(vcpu)
+    }
+}
+
+/// Every built-in strategy.
+pub fn all() -> Vec<Arc<dyn Strategy>> {
+    vec![
+        Arc::new(Repair),
+        Arc::new(Emulate),
+        Arc::new(Interpret),
+        Arc::new(Switch),
+        Arc::new(FastSwitch),
+        Arc::new(NoExec),
+        Arc::new(Auto),
+    ]
+}
+
+/// The built-in strategy of this name. For a preset, that is its strategy.
+pub fn named(name: &str) -> Result<Arc<dyn Strategy>> {
+    let wanted = PRESETS
+        .iter()
+        .find(|preset| preset.name == name)
+        .map_or(name, |preset| preset.strategy);
+    all()
+        .into_iter()
+        .find(|strategy| strategy.name() == wanted)
+        .ok_or_else(|| {
+            let all = all();
+            let names = all
+                .iter()
+                .map(|strategy| strategy.name())
+                .chain(PRESETS.iter().map(|preset| preset.name));
+            needs::unknown("strategy", name, &names.collect::<Vec<_>>())
+        })
+}
+
+/// The hiding mode that goes with `name`, if that is a preset.
+pub fn preset_hiding(name: &str) -> Option<Arc<dyn Hiding>> {
+    hiding::named(PRESETS.iter().find(|preset| preset.name == name)?.hiding).ok()
+}
+
+/// A strategy and a hiding mode that another tool uses together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Preset {
+    /// The preset's name.
+    pub name: &'static str,
+    /// Its strategy's name.
+    pub strategy: &'static str,
+    /// Its hiding mode's name.
+    pub hiding: &'static str,
+}
+
+/// The configurations of DRAKVUF and SmartVMI.
+pub const PRESETS: &[Preset] = &[
+    Preset {
+        name: "drakvuf",
+        strategy: "switch",
+        hiding: "switch",
+    },
+    Preset {
+        name: "drakvuf-fss",
+        strategy: "fast-switch",
+        hiding: "switch",
+    },
+    Preset {
+        name: "smartvmi",
+        strategy: "repair",
+        hiding: "emulate",
+    },
+    Preset {
+        name: "smartvmi-emul",
+        strategy: "emulate",
+        hiding: "emulate",
+    },
+];

@@ -1,0 +1,154 @@
+//! Bringing int3s and shadows in line with the claims and with what the guest has written.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use hbp_core::{Error, ErrorKind, Gfn, PAGE_SIZE, Result};
+
+use super::Ledger;
+use super::frame::{Page, Shadow, planting, unplanting};
+use crate::{INT3, Placement};
+
+impl Ledger {
+    pub(super) fn apply_bytes(&mut self, gfn: Gfn) -> Result<()> {
+        let Some(frame) = self.frames.get_mut(&gfn) else {
+            return Ok(());
+        };
+        if frame.summary.code && frame.believed.is_none() {
+            let mut page = Box::new([0; PAGE_SIZE]);
+            self.transport.read(gfn.at(0), &mut *page)?;
+            frame.believed = Some(page);
+        }
+        if frame.summary.placement == Some(Placement::Shadow) {
+            self.apply_shadow(gfn)?;
+        }
+        self.apply_in_place(gfn)
+    }
+
+    fn apply_shadow(&mut self, gfn: Gfn) -> Result<()> {
+        let Some(frame) = self.frames.get_mut(&gfn) else {
+            return Ok(());
+        };
+        let wanted: BTreeSet<u16> = frame.wanted_int3s().into_keys().collect();
+        let Some(believed) = &frame.believed else {
+            return Ok(());
+        };
+        let shadow = match &mut frame.shadow {
+            Some(shadow) => shadow,
+            vacant => {
+                let spare =
+                    self.pool.free.pop().ok_or_else(|| {
+                        Error::new(ErrorKind::Host, "no shadow frame was reserved")
+                    })?;
+                vacant.insert(Shadow {
+                    frame: spare,
+                    int3s: wanted.clone(),
+                    stale: 0..PAGE_SIZE,
+                })
+            }
+        };
+        let mut image: Page = **believed;
+        wanted
+            .iter()
+            .for_each(|&offset| image[usize::from(offset)] = INT3);
+        for &offset in wanted.symmetric_difference(&shadow.int3s) {
+            let offset = usize::from(offset);
+            self.transport
+                .write(shadow.frame.at(offset), &image[offset..=offset])?;
+        }
+        shadow.int3s = wanted;
+        if shadow.stale.len() == PAGE_SIZE {
+            self.transport.write(shadow.frame.at(0), &image)?;
+        } else {
+            // Other vCPUs may be running this code, and a patch within one word is atomic to them.
+            for word in (shadow.stale.start & !7..shadow.stale.end).step_by(8) {
+                self.transport
+                    .write(shadow.frame.at(word), &image[word..word + 8])?;
+            }
+        }
+        shadow.stale = 0..0;
+        Ok(())
+    }
+
+    fn apply_in_place(&mut self, gfn: Gfn) -> Result<()> {
+        let being_written = self.exposure.is_written(gfn);
+        let Some(frame) = self.frames.get_mut(&gfn) else {
+            return Ok(());
+        };
+        let wanted = if frame.summary.in_place() && !being_written {
+            frame.wanted_int3s()
+        } else {
+            Default::default()
+        };
+        let Some(believed) = &frame.believed else {
+            return Ok(());
+        };
+
+        let unwanted: Vec<u16> = frame
+            .sites
+            .keys()
+            .filter(|offset| !wanted.contains_key(offset))
+            .copied()
+            .collect();
+        for &offset in &unwanted {
+            // A device or a hypercall can write with no event. Its bytes stay.
+            let (at, mut byte) = (gfn.at(offset.into()), [0]);
+            if frame.sites[&offset].planted {
+                self.transport.read(at, &mut byte)?;
+            }
+            if byte == [INT3] {
+                self.transport.write(at, &[believed[usize::from(offset)]])?;
+            }
+            frame.sites.remove(&offset);
+        }
+        self.journal
+            .write_if_possible(unwanted.into_iter().map(|offset| unplanting(gfn, offset)));
+
+        let new = wanted
+            .keys()
+            .filter(|offset| !frame.sites.contains_key(offset));
+        self.journal
+            .write(new.map(|&offset| planting(gfn, believed, offset)))?;
+        for (offset, bound) in wanted {
+            frame.sites.entry(offset).or_default().bound = bound;
+        }
+        self.plant(gfn, 0..PAGE_SIZE)
+    }
+
+    /// Plants or lifts each journalled int3 in `range`, as exposures and bindings have it now.
+    pub(super) fn plant(&mut self, gfn: Gfn, range: Range<usize>) -> Result<()> {
+        let Some(frame) = self.frames.get_mut(&gfn) else {
+            return Ok(());
+        };
+        let Some(believed) = &frame.believed else {
+            return Ok(());
+        };
+        for (&offset, site) in frame.sites.range_mut(range.start as u16..range.end as u16) {
+            let offset = usize::from(offset);
+            let wanted = (self.bound_present || !site.bound) && !self.exposure.lifts(gfn, offset);
+            if site.planted != wanted {
+                self.transport.write(
+                    gfn.at(offset),
+                    &[if wanted { INT3 } else { believed[offset] }],
+                )?;
+                site.planted = wanted;
+            }
+        }
+        Ok(())
+    }
+
+    /// Without views, the int3s of bound breakpoints are present only while this is set.
+    pub fn set_bound_present(&mut self, present: bool) -> Result<()> {
+        if std::mem::replace(&mut self.bound_present, present) == present {
+            return Ok(());
+        }
+        let bound = self
+            .frames
+            .iter()
+            .filter(|(_, frame)| frame.sites.values().any(|site| site.bound));
+        let frames: Vec<Gfn> = bound.map(|(&gfn, _)| gfn).collect();
+        frames
+            .into_iter()
+            .try_for_each(|gfn| self.plant(gfn, 0..PAGE_SIZE))
+    }
+}

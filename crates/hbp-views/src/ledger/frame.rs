@@ -1,0 +1,105 @@
+//! One claimed frame: what is wanted of it, and what has been done to it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use hbp_core::{Gfn, PAGE_SIZE, Rights};
+
+use crate::journal::{CONTEXT, Code, Record};
+use crate::{Claim, INT3, Summary};
+
+pub(super) type Page = [u8; PAGE_SIZE];
+
+pub(super) struct Frame {
+    pub claims: BTreeMap<Claim, u32>,
+    /// The claims as of the last commit.
+    pub summary: Summary,
+    /// The bytes that the guest believes are there, while the frame is guarded as code.
+    pub believed: Option<Box<Page>>,
+    /// The int3s that may be in the guest's own frame, all journalled.
+    pub sites: BTreeMap<u16, Site>,
+    pub shadow: Option<Shadow>,
+    /// Each view's rights, `None` after a remap has left them unknown.
+    pub rights: [Option<Rights>; 5],
+    pub remapped: [bool; 5],
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Site {
+    pub planted: bool,
+    pub bound: bool,
+}
+
+pub(super) struct Shadow {
+    pub frame: Gfn,
+    pub int3s: BTreeSet<u16>,
+    /// The part that no longer matches the believed bytes.
+    pub stale: Range<usize>,
+}
+
+impl Default for Frame {
+    fn default() -> Self {
+        Self {
+            claims: BTreeMap::new(),
+            summary: Summary::default(),
+            believed: None,
+            sites: BTreeMap::new(),
+            shadow: None,
+            rights: [Some(Rights::ALL); 5],
+            remapped: [false; 5],
+        }
+    }
+}
+
+impl Frame {
+    /// The offsets that should hold an int3, and whether only bound processes need each.
+    pub(super) fn wanted_int3s(&self) -> BTreeMap<u16, bool> {
+        let mut wanted = BTreeMap::new();
+        for claim in self.claims.keys() {
+            if let Claim::Int3 { offset, bound, .. } = *claim {
+                *wanted.entry(offset).or_insert(true) &= bound;
+            }
+        }
+        wanted
+    }
+
+    /// Notes that the believed bytes in `changed` are new.
+    pub(super) fn outdate_shadow(&mut self, changed: Range<usize>) {
+        if let Some(Shadow { stale, .. }) = &mut self.shadow {
+            *stale = if Range::is_empty(stale) {
+                changed
+            } else {
+                stale.start.min(changed.start)..stale.end.max(changed.end)
+            };
+        }
+    }
+
+    /// Puts the planted int3s into `bytes`, which stand for this frame from `start` on.
+    pub(super) fn overlay_planted(&self, start: usize, bytes: &mut [u8]) {
+        for (&offset, site) in self.sites.range(start as u16..(start + bytes.len()) as u16) {
+            if site.planted {
+                bytes[usize::from(offset) - start] = INT3;
+            }
+        }
+    }
+}
+
+/// The record that lets recovery take the int3 at `offset` out again.
+pub(super) fn planting(frame: Gfn, believed: &Page, offset: u16) -> Record {
+    let offset = usize::from(offset);
+    let code = Code {
+        before: believed[offset.saturating_sub(CONTEXT)..offset].to_vec(),
+        original: believed[offset],
+        after: believed[offset + 1..PAGE_SIZE.min(offset + 1 + CONTEXT)].to_vec(),
+    };
+    Record::Planted {
+        address: frame.at(offset).0,
+        code,
+    }
+}
+
+pub(super) fn unplanting(frame: Gfn, offset: u16) -> Record {
+    Record::Unplanted {
+        address: frame.at(offset.into()).0,
+    }
+}

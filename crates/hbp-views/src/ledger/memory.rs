@@ -1,0 +1,139 @@
+//! Guest memory as the guest believes it to be.
+
+use std::ops::Range;
+
+use hbp_core::{
+    AddressSpace, CacheCounts, Error, ErrorKind, Gfn, Gpa, GuestMemory, Gva, PAGE_SIZE, Result,
+    Translations, Walk,
+};
+
+use super::Ledger;
+use super::frame::planting;
+use crate::journal::CONTEXT;
+
+impl GuestMemory for Ledger {
+    fn read(&mut self, mut at: Gpa, mut buffer: &mut [u8]) -> Result<()> {
+        while !buffer.is_empty() {
+            let (part, rest) = buffer.split_at_mut(buffer.len().min(at.left_in_page()));
+            match self.believed(at.frame()) {
+                Some(page) => part.copy_from_slice(&page[at.offset()..][..part.len()]),
+                None => self.transport.read(at, part)?,
+            }
+            (at, buffer) = (at + part.len() as u64, rest);
+        }
+        Ok(())
+    }
+
+    /// The write lands as one of the guest's own would. Commit afterwards.
+    fn write(&mut self, mut at: Gpa, mut bytes: &[u8]) -> Result<()> {
+        while !bytes.is_empty() {
+            let (part, rest) = bytes.split_at(bytes.len().min(at.left_in_page()));
+            self.write_within_frame(at, part)?;
+            (at, bytes) = (at + part.len() as u64, rest);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn walk(&mut self, space: AddressSpace, address: Gva) -> Result<Walk> {
+        if let Some(walk) = self
+            .translations
+            .as_mut()
+            .and_then(|cache| cache.get(space, address))
+        {
+            return Ok(walk);
+        }
+        let walk = space.walk_uncached(&mut *self.transport, address)?;
+        let watched = self.watches_tables()
+            && walk
+                .entries()
+                .iter()
+                .all(|entry| self.summary(entry.frame()).table);
+        if let Some(cache) = &mut self.translations {
+            cache.insert(space, address, walk, watched);
+        }
+        Ok(walk)
+    }
+}
+
+impl Ledger {
+    /// Our copy of a frame that is guarded as code.
+    #[inline]
+    pub fn believed(&self, frame: Gfn) -> Option<&[u8; PAGE_SIZE]> {
+        self.frames.get(&frame)?.believed.as_deref()
+    }
+
+    /// One of the guarded code frames and watched tables that were written since the last call.
+    #[inline]
+    pub fn next_written(&mut self) -> Option<Gfn> {
+        self.written.pop()
+    }
+
+    /// Forgets the translations that were good for one event.
+    #[inline]
+    pub fn end_event(&mut self) {
+        if let Some(cache) = &mut self.translations {
+            cache.end_event();
+        }
+    }
+
+    /// Forgets every translation.
+    pub fn flush_translations(&mut self) {
+        if let Some(cache) = &mut self.translations {
+            cache.flush();
+        }
+    }
+
+    /// Turns the cache of translations on (as it starts) or off, for measurements.
+    pub fn cache_translations(&mut self, on: bool) {
+        self.translations = on.then(Translations::default);
+    }
+
+    /// How well the cache of translations does.
+    pub fn translation_counts(&self) -> CacheCounts {
+        self.translations
+            .as_ref()
+            .map(Translations::counts)
+            .unwrap_or_default()
+    }
+
+    fn write_within_frame(&mut self, at: Gpa, bytes: &[u8]) -> Result<()> {
+        let gfn = at.frame();
+        let Some(frame) = self.frames.get_mut(&gfn) else {
+            return self.transport.write(at, bytes);
+        };
+        if frame.summary.private {
+            return Err(Error::new(
+                ErrorKind::Unreadable,
+                format!("guest physical address {at} is not RAM"),
+            ));
+        }
+        let mut real = bytes.to_vec();
+        frame.overlay_planted(at.offset(), &mut real);
+        let range = at.offset()..at.offset() + bytes.len();
+        if let Some(believed) = &mut frame.believed {
+            believed[range.clone()].copy_from_slice(bytes);
+            self.believe(gfn, range)?;
+        }
+        self.flush_translations();
+        self.written.push(gfn);
+        self.transport.write(at, &real)
+    }
+
+    /// The believed bytes in `changed` are new: the shadow and the journal have to follow.
+    pub(super) fn believe(&mut self, gfn: Gfn, changed: Range<usize>) -> Result<()> {
+        self.dirty.insert(gfn);
+        let Some(frame) = self.frames.get_mut(&gfn) else {
+            return Ok(());
+        };
+        frame.outdate_shadow(changed.clone());
+        let Some(believed) = &frame.believed else {
+            return Ok(());
+        };
+        let near = frame
+            .sites
+            .range(changed.start.saturating_sub(CONTEXT) as u16..(changed.end + CONTEXT) as u16);
+        self.journal
+            .write(near.map(|(&offset, _)| planting(gfn, believed, offset)))
+    }
+}

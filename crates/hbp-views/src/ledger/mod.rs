@@ -1,0 +1,273 @@
+//! The ledger: claims in, changes to the guest out.
+
+mod apply;
+mod bytes;
+mod exposure;
+mod frame;
+mod memory;
+mod pool;
+
+use std::collections::BTreeSet;
+use std::collections::btree_map::Entry;
+
+use hbp_core::{
+    Capabilities, Error, ErrorKind, Gfn, Monitoring, Result, Rights, Translations, Transport,
+    ViewId,
+};
+use rustc_hash::FxHashMap;
+
+use crate::journal::{Journal, Pause, Record};
+use crate::undo::{self, monitored_by_another};
+use crate::{Claim, Summary, View};
+use exposure::Exposure;
+use frame::Frame;
+use pool::Pool;
+
+/// Owns the connection to a guest, and makes every change to it.
+///
+/// [`file`](Self::file) and [`withdraw`](Self::withdraw) only take note; [`commit`](Self::commit)
+/// brings the guest in line. As [`GuestMemory`](hbp_core::GuestMemory) it shows what the guest
+/// believes is there.
+pub struct Ledger {
+    transport: Box<dyn Transport>,
+    capabilities: Capabilities,
+    journal: Journal,
+    views: [ViewId; 5],
+    /// The unarmed view is filled only once somebody needs it.
+    unarmed_in_use: bool,
+    frames: FxHashMap<Gfn, Frame>,
+    dirty: BTreeSet<Gfn>,
+    /// Frames whose believed bytes, or watched tables, were written since somebody last asked.
+    written: Vec<Gfn>,
+    table_claims: usize,
+    pool: Pool,
+    exposure: Exposure,
+    bound_present: bool,
+    translations: Option<Translations>,
+}
+
+impl Ledger {
+    /// Takes over a connection. Changes nothing yet.
+    pub fn new(transport: Box<dyn Transport>, journal: Journal) -> Self {
+        Self {
+            capabilities: transport.info().capabilities,
+            transport,
+            journal,
+            views: [ViewId::HOST; 5],
+            unarmed_in_use: false,
+            frames: FxHashMap::default(),
+            dirty: BTreeSet::new(),
+            written: Vec::new(),
+            table_claims: 0,
+            pool: Pool::default(),
+            exposure: Exposure::default(),
+            bound_present: true,
+            translations: Some(Translations::default()),
+        }
+    }
+
+    /// Fails if another monitor, alive or dead, has the guest.
+    pub fn check_free(&mut self) -> Result<()> {
+        match self.transport.monitoring()? {
+            Monitoring::Alive => Err(monitored_by_another(&*self.transport)),
+            Monitoring::Off if self.journal.is_empty() => Ok(()),
+            _ => {
+                let name = &self.transport.info().name;
+                let cause = format!(
+                    "a monitor died while attached to {name}, and its changes are still in place"
+                );
+                Err(Error::new(ErrorKind::Busy, cause).cure(format!("run `hbp recover {name}`")))
+            }
+        }
+    }
+
+    /// Starts monitoring and moves the guest to the armed view. Whether or not it succeeds, call
+    /// [`close`](Self::close) afterwards.
+    pub fn open(&mut self) -> Result<()> {
+        self.journal.write([Record::Monitoring])?;
+        self.paused(|ledger| {
+            ledger.transport.start_monitoring()?;
+            if ledger.capabilities.views {
+                ledger.journal.write([Record::Views])?;
+                let made = ledger.transport.create_views(View::ALL.len())?;
+                ledger.views = made.try_into().map_err(|_| {
+                    Error::new(ErrorKind::Host, "the hypervisor made too few views")
+                })?;
+                ledger.transport.switch_view(ledger.id(View::Armed))?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Undoes everything. Call it after [`pause_to_leave`](Self::pause_to_leave), with every event
+    /// answered and settled. If it fails it can be called again.
+    pub fn close(&mut self) -> Result<()> {
+        undo::undo(&mut *self.transport, self.journal.changes())?;
+        if self.journal.changes().monitoring {
+            self.transport.stop_monitoring()?;
+        }
+        self.restore_pause()?;
+        self.journal.clear();
+        Ok(())
+    }
+
+    /// The guest is gone, and our changes with it.
+    pub fn abandon(&mut self) {
+        self.journal.clear();
+    }
+
+    /// The connection, for events and replies.
+    #[inline]
+    pub fn transport(&mut self) -> &mut dyn Transport {
+        &mut *self.transport
+    }
+
+    /// What the transport can do.
+    #[inline]
+    pub fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    /// The hypervisor's number for `view`.
+    #[inline]
+    pub fn id(&self, view: View) -> ViewId {
+        self.views[view as usize]
+    }
+
+    /// Which of ours a view is. Without views, the host's is the armed one.
+    #[inline]
+    pub fn view(&self, id: ViewId) -> View {
+        View::ALL
+            .into_iter()
+            .find(|&view| self.id(view) == id)
+            .unwrap_or(View::Armed)
+    }
+
+    /// Adds a claim.
+    pub fn file(&mut self, frame: Gfn, claim: Claim) {
+        *self
+            .frames
+            .entry(frame)
+            .or_default()
+            .claims
+            .entry(claim)
+            .or_default() += 1;
+        self.table_claims += usize::from(claim == Claim::Table);
+        self.dirty.insert(frame);
+    }
+
+    /// Takes back a claim that was filed.
+    pub fn withdraw(&mut self, frame: Gfn, claim: Claim) {
+        let Some(Entry::Occupied(mut count)) = self
+            .frames
+            .get_mut(&frame)
+            .map(|frame| frame.claims.entry(claim))
+        else {
+            return;
+        };
+        *count.get_mut() -= 1;
+        if *count.get() == 0 {
+            count.remove();
+        }
+        if claim == Claim::Table {
+            self.table_claims -= 1;
+            self.flush_translations();
+        }
+        self.dirty.insert(frame);
+    }
+
+    /// What the claims on `frame` added up to at the last commit.
+    #[inline]
+    pub fn summary(&self, frame: Gfn) -> Summary {
+        self.frames
+            .get(&frame)
+            .map_or_else(Summary::default, |frame| frame.summary)
+    }
+
+    /// What the claims on `frame` add up to, committed or not.
+    pub fn wanted(&self, frame: Gfn) -> Summary {
+        self.frames
+            .get(&frame)
+            .map_or_else(Summary::default, |frame| match frame.summary.private {
+                true => frame.summary,
+                false => Summary::of(frame.claims.keys(), frame.summary.placement),
+            })
+    }
+
+    /// What `view` allows on `frame` while no step has it exposed.
+    #[inline]
+    pub fn rights(&self, view: View, frame: Gfn) -> Rights {
+        self.frames.get(&frame).map_or(Rights::ALL, |frame| {
+            frame.summary.rights(view, &self.capabilities)
+        })
+    }
+
+    /// Whether any page table is watched.
+    #[inline]
+    pub fn watches_tables(&self) -> bool {
+        self.table_claims > 0
+    }
+
+    /// Has the next commit fill the unarmed view, and later ones keep it so.
+    pub fn use_unarmed_view(&mut self) {
+        if self.capabilities.views && !std::mem::replace(&mut self.unarmed_in_use, true) {
+            self.dirty.extend(self.frames.keys());
+        }
+    }
+
+    /// Runs `work` with the guest paused.
+    pub fn paused<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let outermost = self.pause()?;
+        let done = work(self);
+        let restored = if outermost {
+            self.restore_pause()
+        } else {
+            Ok(())
+        };
+        done.and_then(|value| restored.map(|()| value))
+    }
+
+    /// Pauses the guest unless it is paused. Returns whether the caller has to
+    /// [`restore_pause`](Self::restore_pause).
+    pub fn pause(&mut self) -> Result<bool> {
+        let outermost = self.journal.changes().pause == Pause::AsFound;
+        let paused = undo::pause(&mut *self.transport, &mut self.journal, false);
+        if paused.is_err() && outermost {
+            self.restore_pause()?;
+        }
+        paused.map(|()| outermost)
+    }
+
+    /// Pauses the guest, even if the journal cannot be written.
+    pub fn pause_to_leave(&mut self) -> Result<()> {
+        undo::pause(&mut *self.transport, &mut self.journal, true)
+    }
+
+    /// Lets the guest run even if somebody else paused it, so that replies can take effect.
+    pub fn run_to_leave(&mut self) -> Result<()> {
+        if self.journal.changes().pause == Pause::Added {
+            self.restore_pause()?;
+        }
+        if self.transport.is_paused()? && self.journal.changes().pause == Pause::AsFound {
+            self.journal.write_if_possible([Record::Pause {
+                state: Pause::Borrowed,
+            }]);
+            self.transport.unpause()?;
+            if self.transport.is_paused()? {
+                // It was paused more than once, so the journal could not tell what we took.
+                self.transport.pause()?;
+                self.journal.write_if_possible([Record::Pause {
+                    state: Pause::AsFound,
+                }]);
+            }
+        } else if self.transport.is_paused()? {
+            self.transport.unpause()?;
+        }
+        Ok(())
+    }
+
+    /// Puts the pause count back as it was found.
+    pub fn restore_pause(&mut self) -> Result<()> {
+        undo::restore_pause(&mut *self.transport, &mut self.journal)
+    }
+}

@@ -1,0 +1,87 @@
+//! Spare frames for shadows. Freeing one can reset a whole view, so they are pooled until the end.
+
+use hbp_core::{Gfn, PAGE_SIZE, Result};
+
+use super::Ledger;
+use super::frame::Frame;
+use crate::journal::Record;
+use crate::{Summary, View};
+
+const FEWEST_AT_ONCE: usize = 16;
+
+#[derive(Default)]
+pub(super) struct Pool {
+    pub free: Vec<Gfn>,
+    /// Where the guest's accesses to our frames end up. It reads like absent memory.
+    sink: Option<Gfn>,
+    /// Our frames that the open view maps to the sink.
+    pub diverted: Vec<Gfn>,
+}
+
+impl Ledger {
+    /// Makes sure that `count` shadows are free. The next commit guards them from the guest.
+    pub(super) fn reserve_shadows(&mut self, count: usize) -> Result<()> {
+        if count <= self.pool.free.len() {
+            return Ok(());
+        }
+        let count = (count - self.pool.free.len() + 1).max(FEWEST_AT_ONCE) as u64;
+        let spare = self.transport.find_spare_frames(count)?;
+        let limit = self.transport.memory_limit()?;
+        let original = self
+            .journal
+            .changes()
+            .limit
+            .map_or(limit, |(original, _)| original);
+        self.journal.write([
+            Record::Limit {
+                original,
+                raised: limit + count,
+            },
+            Record::Frames {
+                start: spare.start.0,
+                end: spare.end.0,
+            },
+        ])?;
+        self.transport.set_memory_limit(limit + count)?;
+        self.transport.add_frames(spare.clone())?;
+        for gfn in (spare.start.0..spare.end.0).rev().map(Gfn) {
+            self.frames.insert(
+                gfn,
+                Frame {
+                    summary: Summary::private(),
+                    ..Frame::default()
+                },
+            );
+            self.dirty.insert(gfn);
+            self.pool.free.push(gfn);
+        }
+        if self.pool.sink.is_none() {
+            self.pool.sink = self.pool.free.pop();
+        }
+        Ok(())
+    }
+
+    /// Lets a step in the open view reach one of our frames, and find nothing there.
+    pub fn divert(&mut self, frame: Gfn) -> Result<()> {
+        let Some(sink) = self
+            .pool
+            .sink
+            .filter(|_| !self.pool.diverted.contains(&frame))
+        else {
+            return Ok(());
+        };
+        self.wipe_sink()?;
+        if frame != sink {
+            self.transport
+                .remap(self.id(View::Open), frame, Some(sink))?;
+        }
+        self.pool.diverted.push(frame);
+        self.set_rights(&[frame], false)
+    }
+
+    pub(super) fn wipe_sink(&mut self) -> Result<()> {
+        self.pool.sink.map_or(Ok(()), |sink| {
+            self.transport.write(sink.at(0), &[0xff; PAGE_SIZE])
+        })
+    }
+}
