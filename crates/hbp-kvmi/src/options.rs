@@ -1,0 +1,67 @@
+//! What can be chosen before a guest connects.
+
+use std::fmt;
+use std::time::Duration;
+
+/// How to wait for a guest, and what to use of its host.
+#[derive(Clone)]
+pub struct Options {
+    pub(crate) wait: Duration,
+    pub(crate) patience: Duration,
+    pub(crate) cookie_hash: [u8; 20],
+    pub(crate) views: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            wait: Duration::from_secs(15),
+            patience: Duration::from_secs(10),
+            cookie_hash: [0; 20],
+            views: false,
+        }
+    }
+}
+
+impl Options {
+    /// How long to wait for QEMU to connect: 15 s unless set. Make it longer than QEMU's
+    /// `reconnect`.
+    #[must_use]
+    pub fn wait(mut self, limit: Duration) -> Self {
+        self.wait = limit;
+        self
+    }
+
+    /// How long the host may take over an answer, or a vCPU to stop: 10 s unless set.
+    #[must_use]
+    pub fn patience(mut self, limit: Duration) -> Self {
+        self.patience = limit;
+        self
+    }
+
+    /// The secret that QEMU's introspection object was given with `key=`.
+    #[must_use]
+    pub fn cookie(mut self, secret: impl AsRef<[u8]>) -> Self {
+        self.cookie_hash = sha1_smol::Sha1::from(secret).digest().bytes();
+        self
+    }
+
+    /// Uses EPT views, which few KVMi kernels have in full. The host is asked first, and refused if
+    /// it lacks them.
+    #[must_use]
+    pub fn views(mut self, wanted: bool) -> Self {
+        self.views = wanted;
+        self
+    }
+}
+
+// The hash opens the guest just as the secret does, so it stays out of logs.
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Options")
+            .field("wait", &self.wait)
+            .field("patience", &self.patience)
+            .field("views", &self.views)
+            .finish_non_exhaustive()
+    }
+}
