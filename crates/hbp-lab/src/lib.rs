@@ -1,0 +1,87 @@
+//! What tests use inside the lab's dom0. `docs/lab.md` is the manual.
+//!
+//! Functions panic with the evidence, as a test wants; those named `try_` return the error instead.
+//! Deadlines are in emulated time, so a busy host does not shorten them.
+
+pub mod channel;
+mod config;
+mod guest;
+pub mod mailbox;
+mod process;
+
+use std::path::{Path, PathBuf};
+
+pub use config::{Config, config};
+pub use guest::{Guest, GuestBuilder, guest};
+pub use process::{DEADLINE, Output, Process};
+pub use rustix::process::Signal;
+
+/// Where things are in dom0.
+pub mod paths {
+    /// `hbp`, the examples and the user's program. On `PATH`.
+    pub const PROGRAMS: &str = "/lab/bin";
+    /// The lab's [`Config`](crate::Config), as JSON.
+    pub const CONFIG: &str = "/lab/config.json";
+    /// The guests' kernel, as an ELF file.
+    pub const GUEST_KERNEL: &str = "/lab/guest/vmlinux";
+    /// A GRUB image that holds the compressed kernel and the initramfs. Only a KASLR lab has it.
+    pub const GUEST_GRUB: &str = "/lab/guest/grub";
+    /// The guests' initramfs.
+    pub const GUEST_INITRD: &str = "/lab/guest/initrd";
+    /// A copy of the guests' files.
+    pub const GUEST_ROOT: &str = "/lab/guest/root";
+    /// Where the agent relays commands to guests.
+    pub const RELAY: &str = "/run/lab.sock";
+    /// Guests' kernel messages, in `NAME.log`.
+    pub const CONSOLES: &str = "/var/log/lab";
+}
+
+/// Starts a shell command in dom0. Begin it with `exec` if it has redirections and is to get signals.
+#[track_caller]
+pub fn spawn(command: &str) -> Process {
+    must(Process::in_dom0(command))
+}
+
+/// Runs a shell command in dom0.
+#[track_caller]
+pub fn run(command: &str) -> Output {
+    spawn(command).wait()
+}
+
+/// Runs a shell command in dom0, insists that it succeeds, and returns its trimmed output.
+#[track_caller]
+pub fn sh(command: &str) -> String {
+    must(run(command).into_text())
+}
+
+/// Runs `xl`, as [`sh`] does.
+#[track_caller]
+pub fn xl(arguments: &str) -> String {
+    sh(&format!("xl {arguments}"))
+}
+
+/// The path of `hbp` or of an example.
+#[track_caller]
+pub fn program(name: &str) -> PathBuf {
+    existing(Path::new(paths::PROGRAMS).join(name))
+}
+
+/// dom0's copy of a guest's file, such as `/bin/opens` or `/lib/x86_64-linux-gnu/libc.so.6`.
+#[track_caller]
+pub fn guest_file(path: &str) -> PathBuf {
+    existing(Path::new(paths::GUEST_ROOT).join(path.trim_start_matches('/')))
+}
+
+#[track_caller]
+fn existing(path: PathBuf) -> PathBuf {
+    assert!(path.exists(), "{} was not carried into the lab", path.display());
+    path
+}
+
+#[track_caller]
+fn must<T>(result: anyhow::Result<T>) -> T {
+    match result {
+        Ok(value) => value,
+        Err(error) => panic!("{error:#}"),
+    }
+}
