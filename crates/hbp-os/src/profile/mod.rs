@@ -1,6 +1,235 @@
-//! Kernel descriptions from files.
+//! Kernel descriptions from files: PDB, Volatility 3 ISF and System.map.
 
-/// A kernel's symbols and types, from a file.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Profile;
+mod input;
+mod isf;
+mod structures;
+mod system_map;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use hbp_core::{Error, ErrorKind, Result, printable};
+
+use crate::Family;
+use structures::Structures;
+
+/// Longer names are cut.
+const NAME_LIMIT: usize = 1024;
+
+/// A kernel's symbols and types, from a file. Cheap to clone.
+#[derive(Clone)]
+pub struct Profile {
+    name: String,
+    identity: String,
+    description: Arc<Description>,
+}
+
+/// What any of the formats holds.
+struct Description {
+    build: Build,
+    symbols: Vec<Entry>,
+    structures: Structures,
+}
+
+/// What tells the kernel that a profile describes from others.
+enum Build {
+    Windows(PdbId),
+    Linux { banner: Option<Vec<u8>> },
+}
+
+struct Entry {
+    name: Box<str>,
+    address: u64,
+    /// The symbol's kind, as `nm` writes it.
+    letter: u8,
+}
+
+/// What ties a PE image to its PDB.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct PdbId {
+    /// The GUID's digits in the order in which they are written.
+    pub(crate) guid: u128,
+    pub(crate) age: u32,
+}
+
+/// The form that symbol servers use.
+impl fmt::Display for PdbId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:032X}{:X}", self.guid, self.age)
+    }
+}
+
+impl Profile {
+    /// The largest profile that is accepted, in bytes, before and after decompression.
+    pub const SIZE_LIMIT: u64 = 256 << 20;
+
+    /// Reads a Windows kernel's PDB, a Volatility 3 ISF file for Windows or Linux, or a
+    /// System.map. Any may be compressed with gzip or xz. The content tells which it is.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let name = path.file_name().unwrap_or(path.as_os_str());
+        let description = input::read(path).and_then(|bytes| parse(&bytes));
+        Self::new(name.as_encoded_bytes(), description).map_err(|error| {
+            let path = printable(path.as_os_str().as_encoded_bytes());
+            error.context(format_args!("cannot use the profile {path}"))
+        })
+    }
+
+    /// The same as [`open`](Self::open) for a file called `name` that is already in memory.
+    pub fn from_bytes(name: &str, bytes: &[u8]) -> Result<Self> {
+        Self::new(name.as_bytes(), parse(bytes)).map_err(|error| {
+            let name = printable(name.as_bytes());
+            error.context(format_args!("cannot use the profile {name}"))
+        })
+    }
+
+    fn new(name: &[u8], description: Result<Description>) -> Result<Self> {
+        let mut description = description?;
+        if description.symbols.is_empty() {
+            return Err(invalid("it holds no symbols"));
+        }
+        description.symbols.sort_by_key(|entry| entry.address);
+        let identity = match &description.build {
+            Build::Windows(id) => format!("Windows with PDB {id}"),
+            Build::Linux { banner: Some(text) } => printable(text),
+            Build::Linux { banner: None } => {
+                format!("Linux with {} symbols", description.symbols.len())
+            }
+        };
+        Ok(Self {
+            name: printable(name),
+            identity,
+            description: Arc::new(description),
+        })
+    }
+
+    /// Which operating system this describes.
+    pub fn family(&self) -> Family {
+        match self.description.build {
+            Build::Windows(_) => Family::Windows,
+            Build::Linux { .. } => Family::Linux,
+        }
+    }
+
+    /// The build that this describes, as far as the file says, safe to print.
+    pub fn identity(&self) -> &str {
+        &self.identity
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(crate) fn pdb_id(&self) -> Option<PdbId> {
+        match self.description.build {
+            Build::Windows(id) => Some(id),
+            Build::Linux { .. } => None,
+        }
+    }
+
+    /// The text of `linux_banner` without its line end, if the file has it.
+    pub(crate) fn banner(&self) -> Option<&[u8]> {
+        match &self.description.build {
+            Build::Windows(_) => None,
+            Build::Linux { banner } => banner.as_deref(),
+        }
+    }
+
+    /// Each symbol's printable name, address and `nm` letter, in order of address. Addresses are
+    /// those at link time on Linux, and count from the image's base on Windows.
+    pub(crate) fn symbols(&self) -> impl Iterator<Item = (&str, u64, u8)> {
+        let symbols = self.description.symbols.iter();
+        symbols.map(|entry| (&*entry.name, entry.address, entry.letter))
+    }
+
+    /// One symbol's address, by linear search.
+    pub(crate) fn address(&self, name: &str) -> Option<u64> {
+        address(&self.description.symbols, name)
+    }
+
+    pub(crate) fn has_structures(&self) -> bool {
+        !self.description.structures.is_empty()
+    }
+
+    /// The offset of a field, which may lie in an anonymous member.
+    pub(crate) fn field(&self, structure: &str, field: &str) -> Option<u64> {
+        self.description.structures.offset(structure, field)
+    }
+
+    /// The same as [`field`](Self::field), with near matches if there is none.
+    pub(crate) fn field_offset(&self, structure: &str, field: &str) -> Result<u64> {
+        let structures = &self.description.structures;
+        let offset = structures.offset(structure, field);
+        offset.ok_or_else(|| structures.unknown(structure, field, &self.name))
+    }
+
+    pub(crate) fn structure_size(&self, structure: &str) -> Option<u64> {
+        self.description.structures.size(structure)
+    }
+
+    /// Refuses this profile for a guest whose kernel is `running`.
+    pub(crate) fn mismatch(&self, running: &str) -> Error {
+        let cause = format!(
+            "the profile {} is for another kernel: it describes \"{}\", but the guest runs \
+             \"{running}\"",
+            self.name, self.identity
+        );
+        Error::new(ErrorKind::InvalidInput, cause).cure("use the profile of the running kernel")
+    }
+}
+
+impl fmt::Debug for Profile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut tuple = f.debug_tuple("Profile");
+        tuple.field(&self.name).field(&self.identity).finish()
+    }
+}
+
+impl Entry {
+    fn new(name: &[u8], address: u64, letter: u8) -> Self {
+        Self {
+            name: clean(name),
+            address,
+            letter,
+        }
+    }
+}
+
+fn parse(bytes: &[u8]) -> Result<Description> {
+    let bytes = input::unpack(bytes, Profile::SIZE_LIMIT)?;
+    if let Some(error) = input::wrong_kind(&bytes) {
+        return Err(error);
+    }
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    match text.trim_start().bytes().next() {
+        None => Err(invalid("it is empty")),
+        Some(b'{') => isf::parse(&text),
+        Some(_) => system_map::parse(&text),
+    }
+}
+
+fn address(symbols: &[Entry], name: &str) -> Option<u64> {
+    let entry = symbols.iter().find(|entry| &*entry.name == name)?;
+    Some(entry.address)
+}
+
+/// A name from a file, bounded and safe to print.
+fn clean(name: &[u8]) -> Box<str> {
+    let name = &name[..name.len().min(NAME_LIMIT)];
+    match str::from_utf8(name) {
+        Ok(plain) if name.iter().all(u8::is_ascii_graphic) => plain.into(),
+        _ => printable(name).into(),
+    }
+}
+
+fn invalid(cause: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidInput, cause).cure(
+        "give the kernel's PDB, its Volatility 3 ISF file (.json, .json.gz or .json.xz) or its \
+         System.map",
+    )
+}
+
+fn damaged(cause: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidInput, cause).cure("copy or download the file again")
+}

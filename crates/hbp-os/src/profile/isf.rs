@@ -1,0 +1,234 @@
+//! Volatility 3's Intermediate Symbol Format. Only what hbp uses is kept; the rest is skipped.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::marker::PhantomData;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use hbp_core::Result;
+use serde::Deserialize;
+use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
+
+use super::structures::{Field, Structure, Structures};
+use super::{Build, Description, Entry, NAME_LIMIT, PdbId, address, clean, damaged, invalid};
+
+const MACHINE_X86_64: u32 = 0x8664;
+
+#[derive(Deserialize)]
+struct File<'a> {
+    #[serde(borrow)]
+    metadata: Option<Metadata<'a>>,
+    #[serde(borrow)]
+    symbols: Option<Pairs<'a, Symbol<'a>>>,
+    #[serde(borrow)]
+    user_types: Option<Pairs<'a, UserType<'a>>>,
+    base_types: Option<BaseTypes>,
+    #[serde(rename = "$METADATA")]
+    rekall: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+struct Metadata<'a> {
+    #[serde(borrow)]
+    windows: Option<Windows<'a>>,
+    mac: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+struct Windows<'a> {
+    #[serde(borrow)]
+    pdb: Option<Pdb<'a>>,
+}
+
+#[derive(Deserialize)]
+struct Pdb<'a> {
+    #[serde(borrow, rename = "GUID")]
+    guid: Text<'a>,
+    age: u32,
+    machine_type: Option<u32>,
+}
+
+#[derive(Deserialize)]
+struct BaseTypes {
+    pointer: Option<BaseType>,
+}
+
+#[derive(Deserialize)]
+struct BaseType {
+    size: u64,
+}
+
+#[derive(Deserialize)]
+struct Symbol<'a> {
+    address: serde_json::Number,
+    #[serde(borrow)]
+    constant_data: Option<Text<'a>>,
+}
+
+#[derive(Deserialize)]
+struct UserType<'a> {
+    size: i64,
+    #[serde(borrow)]
+    fields: Pairs<'a, Member<'a>>,
+}
+
+#[derive(Deserialize)]
+struct Member<'a> {
+    offset: i64,
+    #[serde(default)]
+    anonymous: bool,
+    #[serde(borrow, rename = "type")]
+    of: Option<TypeName<'a>>,
+}
+
+#[derive(Deserialize)]
+struct TypeName<'a> {
+    #[serde(borrow)]
+    name: Option<Text<'a>>,
+}
+
+/// A string that is copied only if it has escapes.
+#[derive(Deserialize)]
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+
+/// A JSON object as a list, which is quicker to build than a map.
+struct Pairs<'a, T>(Vec<(Text<'a>, T)>);
+
+impl<'de: 'a, 'a, T: Deserialize<'de>> Deserialize<'de> for Pairs<'a, T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(PairsVisitor(PhantomData))
+    }
+}
+
+struct PairsVisitor<'a, T>(PhantomData<Pairs<'a, T>>);
+
+impl<'de: 'a, 'a, T: Deserialize<'de>> Visitor<'de> for PairsVisitor<'a, T> {
+    type Value = Pairs<'a, T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        let pairs = std::iter::from_fn(|| map.next_entry().transpose());
+        pairs.collect::<Result<_, _>>().map(Pairs)
+    }
+}
+
+pub(super) fn parse(text: &str) -> Result<Description> {
+    let file: File<'_> = serde_json::from_str(text).map_err(|error| {
+        let detail = clean(error.to_string().as_bytes());
+        match error {
+            _ if error.is_eof() => damaged(format!("its JSON is truncated ({detail})")),
+            _ if error.is_data() => invalid(format!("its JSON is not valid ISF ({detail})")),
+            _ => damaged(format!("its JSON is malformed ({detail})")),
+        }
+    })?;
+    if file.rekall.is_some() {
+        return Err(invalid("it is a Rekall profile, which hbp does not read"));
+    }
+    let (Some(metadata), Some(symbols)) = (file.metadata, file.symbols) else {
+        return Err(invalid(
+            "its JSON is not ISF: it lacks `metadata` or `symbols`",
+        ));
+    };
+    if metadata.mac.is_some() {
+        return Err(invalid("it describes macOS"));
+    }
+    let pointer = file.base_types.and_then(|types| types.pointer);
+    if pointer.is_some_and(|pointer| pointer.size != 8) {
+        return Err(invalid("it does not describe a 64-bit kernel"));
+    }
+    let mut entries: Vec<_> = symbols.0.iter().map(entry).collect::<Result<_>>()?;
+    let build = match metadata.windows {
+        Some(windows) => Build::Windows(pdb_id(windows)?),
+        None => {
+            mark_linux_code(&mut entries);
+            let banner = banner(&symbols)?;
+            Build::Linux { banner }
+        }
+    };
+    Ok(Description {
+        build,
+        symbols: entries,
+        structures: file.user_types.map(structures).unwrap_or_default(),
+    })
+}
+
+fn entry((name, symbol): &(Text<'_>, Symbol<'_>)) -> Result<Entry> {
+    let signed = || symbol.address.as_i64().map(i64::cast_unsigned);
+    let address = symbol.address.as_u64().or_else(signed).ok_or_else(|| {
+        let name = clean(name.0.as_bytes());
+        invalid(format!("the address of `{name}` is not a 64-bit integer"))
+            .cure("use the original file: tools that hold numbers as doubles round addresses")
+    })?;
+    Ok(Entry::new(name.0.as_bytes(), address, b'D'))
+}
+
+fn pdb_id(windows: Windows<'_>) -> Result<PdbId> {
+    let pdb = windows.pdb;
+    let pdb = pdb.ok_or_else(|| invalid("it does not name the PDB that it was made from"))?;
+    if pdb
+        .machine_type
+        .is_some_and(|machine| machine != MACHINE_X86_64)
+    {
+        return Err(invalid("it does not describe an x86-64 kernel"));
+    }
+    let digits = pdb.guid.0.replace(['-', '{', '}'], "");
+    let guid = u128::from_str_radix(&digits, 16).ok();
+    let guid = guid.filter(|_| digits.len() == 32);
+    Ok(PdbId {
+        guid: guid.ok_or_else(|| invalid("its PDB's GUID is not 32 hexadecimal digits"))?,
+        age: pdb.age,
+    })
+}
+
+fn banner(symbols: &Pairs<'_, Symbol<'_>>) -> Result<Option<Vec<u8>>> {
+    let banner = symbols.0.iter().find(|(name, _)| name.0 == "linux_banner");
+    let (_, banner) = banner
+        .ok_or_else(|| invalid("it names no PDB and has no `linux_banner`: it is no kernel's"))?;
+    let Some(encoded) = &banner.constant_data else {
+        return Ok(None);
+    };
+    let bytes = STANDARD.decode(encoded.0.as_bytes());
+    let bytes = bytes.map_err(|_| damaged("the text of its `linux_banner` is not base64"))?;
+    let line = bytes.into_iter().take_while(|byte| !b"\0\n".contains(byte));
+    Ok(Some(line.take(NAME_LIMIT).collect()))
+}
+
+/// ISF does not say which symbols are code, but the linker's marks do.
+fn mark_linux_code(entries: &mut [Entry]) {
+    for (start, end) in [("_stext", "_etext"), ("_sinittext", "_einittext")] {
+        let Some((start, end)) = address(entries, start).zip(address(entries, end)) else {
+            continue;
+        };
+        let inside = |entry: &&mut Entry| (start..=end).contains(&entry.address);
+        for entry in entries.iter_mut().filter(inside) {
+            entry.letter = b'T';
+        }
+    }
+}
+
+fn structures(types: Pairs<'_, UserType<'_>>) -> Structures {
+    let field = |(name, member): (Text<'_>, Member<'_>)| {
+        let inner = member
+            .of
+            .filter(|_| member.anonymous)
+            .and_then(|of| of.name);
+        Some(Field {
+            name: clean(name.0.as_bytes()),
+            offset: member.offset.try_into().ok()?,
+            inner: inner.map(|name| clean(name.0.as_bytes())),
+        })
+    };
+    let mut structures = Structures::default();
+    for (name, of) in types.0 {
+        // A type that is only declared has the size -1.
+        if let Ok(size) = of.size.try_into() {
+            let fields = of.fields.0.into_iter().filter_map(field).collect();
+            structures.insert(clean(name.0.as_bytes()), Structure { size, fields });
+        }
+    }
+    structures
+}
