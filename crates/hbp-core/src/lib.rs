@@ -7,6 +7,7 @@ mod address;
 mod capabilities;
 mod error;
 mod event;
+pub mod fast_path;
 mod finding;
 mod memory;
 mod paging;

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::fast_path::FastPath;
 use crate::{
     CacheCounts, Capabilities, Error, ErrorKind, Event, Gfn, GuestMemory, Registers, Reply, Result,
     Rights, VcpuId, ViewId,
@@ -171,6 +172,11 @@ pub trait Transport: GuestMemory + Send {
     /// Ends [`hold_others`](Self::hold_others).
     fn release_others(&mut self) -> Result<()> {
         Ok(())
+    }
+
+    /// The hypervisor's fast path, if it has one for this guest.
+    fn fast_path(&mut self) -> Option<&mut dyn FastPath> {
+        None
     }
 
     /// Polls for up to this long before each sleep in [`next_event`](Self::next_event).
