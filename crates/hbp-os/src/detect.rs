@@ -14,7 +14,9 @@ pub fn detect(
     vcpus: &[Registers],
     profile: Option<&Profile>,
 ) -> Result<Arc<dyn Os>> {
-    let _ = (memory, vcpus, profile);
+    if let Some(os) = crate::windows::detect(memory, vcpus, profile)? {
+        return Ok(os);
+    }
     Err(
         Error::new(ErrorKind::NotFound, "no 64-bit Linux or Windows kernel is running in the guest")
             .cure("wait until it has booted"),

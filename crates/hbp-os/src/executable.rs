@@ -9,7 +9,7 @@ use std::sync::Arc;
 use hbp_core::{Error, ErrorKind, Gva, Result, printable};
 
 use crate::table::SymbolTable;
-use crate::{Family, Symbol, elf};
+use crate::{Family, Symbol, elf, pe};
 
 /// A copy of one of the guest's programs or libraries: an x86-64 ELF or PE file.
 #[derive(Clone)]
@@ -66,6 +66,7 @@ impl Executable {
     fn parse(bytes: &[u8]) -> Result<Contents> {
         match bytes {
             [0x7f, b'E', b'L', b'F', ..] => elf::file::parse(bytes),
+            [b'M', b'Z', ..] => pe::file::parse(bytes),
             _ => Err(invalid("not an ELF or PE file")),
         }
     }

@@ -5,10 +5,12 @@ mod elf;
 mod executable;
 mod os;
 mod pattern;
+mod pe;
 mod process;
 mod profile;
 mod signature;
 mod table;
+mod windows;
 
 pub use detect::detect;
 pub use executable::Executable;
@@ -16,3 +18,4 @@ pub use os::{Convention, Family, Os, Symbol};
 pub use process::{Hook, Lifecycle, Process, Task, TaskIds};
 pub use profile::Profile;
 pub use signature::{Parameter, Signature, ValueKind};
+pub use windows::read_unicode_string;

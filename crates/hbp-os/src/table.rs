@@ -24,6 +24,8 @@ pub(crate) enum Class {
     Indirect,
     /// Code that the kernel freed after booting.
     Freed,
+    /// A PE export that only names another module's.
+    Forwarded,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -182,7 +184,11 @@ impl SymbolTable {
             ),
             Class::Freed => (
                 "ran only while booting, and its memory has been freed",
-                "choose a function that is not marked __init",
+                "choose a function that is not marked __init (INIT on Windows)",
+            ),
+            Class::Forwarded => (
+                "has no code: it is forwarded to another module",
+                "name it as MODULE!NAME to learn which, and trap it there",
             ),
             _ => return None,
         };

@@ -10,7 +10,7 @@ use hbp_core::Result;
 use serde::Deserialize;
 use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 
-use super::structures::{Field, Structure, Structures};
+use super::structures::{Bits, Field, Structure, Structures};
 use super::{Build, Description, Entry, NAME_LIMIT, PdbId, address, clean, damaged, invalid};
 
 const MACHINE_X86_64: u32 = 0x8664;
@@ -86,6 +86,8 @@ struct Member<'a> {
 struct TypeName<'a> {
     #[serde(borrow)]
     name: Option<Text<'a>>,
+    bit_position: Option<u32>,
+    bit_length: Option<u32>,
 }
 
 /// A string that is copied only if it has escapes.
@@ -212,6 +214,10 @@ fn mark_linux_code(entries: &mut [Entry]) {
 
 fn structures(types: Pairs<'_, UserType<'_>>) -> Structures {
     let field = |(name, member): (Text<'_>, Member<'_>)| {
+        let bits = member
+            .of
+            .as_ref()
+            .and_then(|of| Bits::new(of.bit_position?, of.bit_length?));
         let inner = member
             .of
             .filter(|_| member.anonymous)
@@ -219,6 +225,7 @@ fn structures(types: Pairs<'_, UserType<'_>>) -> Structures {
         Some(Field {
             name: clean(name.0.as_bytes()),
             offset: member.offset.try_into().ok()?,
+            bits,
             inner: inner.map(|name| clean(name.0.as_bytes())),
         })
     };

@@ -1,7 +1,9 @@
 //! Kernel descriptions from files: PDB, Volatility 3 ISF and System.map.
 
+mod codeview;
 mod input;
 mod isf;
+mod pdb;
 mod structures;
 mod system_map;
 
@@ -12,6 +14,7 @@ use std::sync::Arc;
 use hbp_core::{Error, ErrorKind, Result, printable};
 
 use crate::Family;
+pub(crate) use structures::Bits;
 use structures::Structures;
 
 /// Longer names are cut.
@@ -164,6 +167,10 @@ impl Profile {
         offset.ok_or_else(|| structures.unknown(structure, field, &self.name))
     }
 
+    pub(crate) fn bits(&self, structure: &str, field: &str) -> Option<Bits> {
+        self.description.structures.bits(structure, field)
+    }
+
     pub(crate) fn structure_size(&self, structure: &str) -> Option<u64> {
         self.description.structures.size(structure)
     }
@@ -198,6 +205,9 @@ impl Entry {
 
 fn parse(bytes: &[u8]) -> Result<Description> {
     let bytes = input::unpack(bytes, Profile::SIZE_LIMIT)?;
+    if bytes.starts_with(pdb::MAGIC) {
+        return pdb::parse(&bytes);
+    }
     if let Some(error) = input::wrong_kind(&bytes) {
         return Err(error);
     }

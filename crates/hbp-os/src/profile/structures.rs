@@ -14,8 +14,27 @@ pub(super) struct Structure {
 pub(super) struct Field {
     pub(super) name: Box<str>,
     pub(super) offset: u64,
+    pub(super) bits: Option<Bits>,
     /// The type of an anonymous member, whose fields count as the outer structure's own.
     pub(super) inner: Option<Box<str>>,
+}
+
+/// Where a bit field lies in the word at its offset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Bits {
+    position: u32,
+    length: u32,
+}
+
+impl Bits {
+    pub(super) fn new(position: u32, length: u32) -> Option<Self> {
+        (position < 64 && (1..=64).contains(&length)).then_some(Self { position, length })
+    }
+
+    /// The field's value in `word`.
+    pub(crate) fn of(self, word: u64) -> u64 {
+        (word >> self.position) & (u64::MAX >> (64 - self.length))
+    }
 }
 
 impl Structures {
@@ -35,6 +54,11 @@ impl Structures {
     pub(super) fn offset(&self, structure: &str, field: &str) -> Option<u64> {
         let mut fields = self.fields(structure).into_iter();
         fields.find_map(|(name, offset)| (name == field).then_some(offset))
+    }
+
+    pub(super) fn bits(&self, structure: &str, field: &str) -> Option<Bits> {
+        let mut fields = self.0.get(structure)?.fields.iter();
+        fields.find(|found| &*found.name == field)?.bits
     }
 
     /// Says which of the two names `place` lacks, and which come near.

@@ -1,0 +1,65 @@
+//! The symbols and identity of a PE file: its exports, and its COFF symbols if it kept them.
+
+use hbp_core::Result;
+use object::read::pe::PeFile64;
+use object::{Object, ObjectSymbol, SymbolKind};
+use rustc_hash::FxHashSet;
+
+use super::Image;
+use crate::Family;
+use crate::executable::{Contents, Segment, invalid};
+use crate::table::TableBuilder;
+
+pub(crate) fn parse(bytes: &[u8]) -> Result<Contents> {
+    let image = Image::parse(bytes).map_err(invalid)?;
+    let segments: Vec<_> = (image.sections.iter())
+        .map(|section| Segment {
+            address: section.address.into(),
+            file_offset: section.file_offset.into(),
+            file_size: section.file_size.into(),
+            executable: section.executable,
+        })
+        .collect();
+    if segments
+        .iter()
+        .any(|s| s.file_offset + s.file_size > bytes.len() as u64)
+    {
+        return Err(invalid(
+            "not a whole 64-bit PE file (it ends inside a section)",
+        ));
+    }
+    let mut read = |address: u32, buffer: &mut [u8]| {
+        let part = image.section(address.into()).and_then(|section| {
+            let data = &bytes[section.file_offset as usize..][..section.file_size as usize];
+            data.get((address - section.address) as usize..)?
+                .get(..buffer.len())
+        });
+        buffer.copy_from_slice(part.ok_or_else(|| invalid("a table lies outside its sections"))?);
+        Ok(())
+    };
+    let exports = image
+        .exports(&mut read)
+        .map_err(|error| invalid(error.cause()))?;
+    let mut table = TableBuilder::default();
+    for export in &exports {
+        image.add_export(&mut table, export);
+    }
+
+    // An exported name means the export, not a static function that shares it.
+    let exported: FxHashSet<_> = exports.iter().map(|export| &*export.name).collect();
+    let file = PeFile64::parse(bytes).map_err(|error| invalid(error.to_string()))?;
+    for symbol in file.symbols().filter(ObjectSymbol::is_definition) {
+        let name = symbol.name_bytes().unwrap_or_default();
+        if !name.starts_with(b".") && !exported.contains(name) {
+            let address = symbol.address().wrapping_sub(file.relative_address_base());
+            let class = image.class(address, symbol.kind() == SymbolKind::Text);
+            table.push(name, address, 0, class);
+        }
+    }
+    Ok(Contents {
+        family: Family::Windows,
+        build: image.build,
+        table: table.finish(),
+        segments,
+    })
+}

@@ -1,0 +1,90 @@
+//! The places where Windows makes and ends threads, and maps images.
+
+use std::sync::PoisonError;
+
+use hbp_core::{Error, ErrorKind, GuestMemory, Gva, Registers, Result};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Windows;
+use super::list::Visited;
+use crate::{Hook, Lifecycle, Os, Task};
+
+const EXITING_LIMIT: usize = 1 << 16;
+
+/// Threads that have passed the exit hook, with their process and thread id.
+pub(super) type Exiting = FxHashMap<Task, (Gva, u32)>;
+
+pub(super) fn function(hook: Hook) -> Result<&'static str> {
+    match hook {
+        // Its first argument is the new thread. A new process has its name and roots by then.
+        Hook::Spawn => Ok("PspInsertThread"),
+        // Every user thread begins here, with the program and ntdll mapped.
+        Hook::Execute => Ok("PspUserThreadStartup"),
+        // Called once an image is mapped, whether or not a debugger listens.
+        Hook::Map => Ok("DbgkMapViewOfSection"),
+        // Its argument is the exit status.
+        Hook::Exit => Ok("PspExitThread"),
+        Hook::Replace => Err(Error::new(
+            ErrorKind::Unsupported,
+            "a Windows process never replaces its address space",
+        )),
+    }
+}
+
+impl Windows {
+    pub(super) fn step(
+        &self,
+        memory: &mut dyn GuestMemory,
+        hook: Hook,
+        registers: &Registers,
+    ) -> Result<Option<Lifecycle>> {
+        Ok(match hook {
+            Hook::Spawn => {
+                let task = Task(Gva(registers.rcx));
+                let mut exiting = self.exiting.lock().unwrap_or_else(PoisonError::into_inner);
+                exiting.remove(&task);
+                Some(Lifecycle::Spawned(task))
+            }
+            Hook::Execute => {
+                let task = self.current_task(memory, registers)?;
+                let process = self.owner(memory, task)?;
+                let oldest = self.living_threads(memory, process, 1, &mut Visited::default())?;
+                (oldest == [task]).then_some(Lifecycle::Executed)
+            }
+            Hook::Map => Some(Lifecycle::Mapped),
+            Hook::Exit => {
+                let task = self.current_task(memory, registers)?;
+                Some(Lifecycle::Exiting {
+                    last: self.is_last(memory, task)?,
+                    status: registers.rcx as u32,
+                })
+            }
+            Hook::Replace => None,
+        })
+    }
+
+    /// The kernel lowers its count of threads only after the hook, so two threads that end together
+    /// would each see the other. Those that have passed the hook are therefore remembered.
+    fn is_last(&self, memory: &mut dyn GuestMemory, task: Task) -> Result<bool> {
+        let process = self.owner(memory, task)?;
+        let active = self
+            .space
+            .read_u32(memory, process + self.layout()?.active_threads)?;
+        let threads = self.living_threads(memory, process, usize::MAX, &mut Visited::default())?;
+        let mut living = FxHashSet::default();
+        for thread in threads {
+            living.insert((thread, self.task_ids(memory, thread)?.tid));
+        }
+        let mut exiting = self.exiting.lock().unwrap_or_else(PoisonError::into_inner);
+        if exiting.len() >= EXITING_LIMIT {
+            exiting.clear();
+        }
+        exiting.insert(task, (process, self.task_ids(memory, task)?.tid));
+        let has_passed = |&(thread, tid): &_| exiting.get(&thread) == Some(&(process, tid));
+        let last = active <= 1 || living.iter().all(has_passed);
+        exiting.retain(|&thread, &mut (owner, tid)| {
+            owner != process || (!last && living.contains(&(thread, tid)))
+        });
+        Ok(last)
+    }
+}

@@ -1,0 +1,225 @@
+//! 64-bit Windows 10 and 11.
+
+mod abi;
+mod kernel;
+mod layout;
+mod lifecycle;
+mod list;
+mod locate;
+mod modules;
+mod tasks;
+mod text;
+
+use std::ops::Range;
+use std::sync::Mutex;
+
+use hbp_core::{AddressSpace, Error, ErrorKind, GuestMemory, Gva, Registers, Result, Root};
+
+use crate::pe::{Image, Section};
+use crate::table::SymbolTable;
+use crate::{
+    Convention, Executable, Family, Hook, Lifecycle, Os, Process, Profile, Signature, Symbol, Task,
+    TaskIds,
+};
+pub(crate) use kernel::detect;
+use layout::{Layout, VadLayout};
+use list::Visited;
+pub use text::read_unicode_string;
+
+/// The stubs here run on a user-mode root and stack, where no thread is current yet.
+const ENTRY_SECTION: &[u8; 8] = b"KVASCODE";
+/// Far above the 24 KiB that a thread starts with, and the most that it can expand to.
+const STACK_LIMIT: u64 = 1 << 20;
+
+struct Windows {
+    identity: String,
+    space: AddressSpace,
+    /// The bits of a transition entry that hold its frame.
+    frame_bits: u64,
+    base: Gva,
+    image: Image,
+    /// Addresses count from `base`.
+    table: SymbolTable,
+    /// These three hold the error that says what is missing and where to get it.
+    profile: Result<Profile>,
+    layout: Result<Layout>,
+    vads: Result<VadLayout>,
+    exiting: Mutex<lifecycle::Exiting>,
+}
+
+impl Windows {
+    fn profile(&self) -> Result<&Profile> {
+        self.profile.as_ref().map_err(Error::clone)
+    }
+
+    fn layout(&self) -> Result<&Layout> {
+        self.layout.as_ref().map_err(Error::clone)
+    }
+
+    /// A symbol that hbp itself needs.
+    fn symbol(&self, name: &str) -> Result<Gva> {
+        match self.table.address(name) {
+            Some(address) => Ok(self.base + address),
+            None => Err(layout::lacks(self.profile()?, name)),
+        }
+    }
+
+    fn section(&self, address: Gva) -> Option<&Section> {
+        self.image.section(address.0.wrapping_sub(self.base.0))
+    }
+
+    fn pointer(&self, memory: &mut dyn GuestMemory, at: Gva) -> Result<Gva> {
+        self.space.read_u64(memory, at).map(Gva)
+    }
+
+    fn byte(&self, memory: &mut dyn GuestMemory, at: Gva) -> Result<u8> {
+        let mut byte = [0];
+        self.space.read(memory, at, &mut byte)?;
+        Ok(byte[0])
+    }
+}
+
+impl Os for Windows {
+    fn family(&self) -> Family {
+        Family::Windows
+    }
+
+    fn identity(&self) -> &str {
+        &self.identity
+    }
+
+    fn convention(&self) -> Convention {
+        Convention::Microsoft
+    }
+
+    fn kernel_space(&self) -> AddressSpace {
+        self.space
+    }
+
+    // Unlike Linux's, a process's two roots are not neighbours.
+    fn ignored_root_bits(&self) -> u64 {
+        1 << 63 | 0xfff
+    }
+
+    fn is_permanent(&self, address: Gva) -> bool {
+        let section = self.section(address);
+        section.is_some_and(|section| !section.pageable && !section.discardable)
+    }
+
+    fn symbols(&self, pattern: &str) -> Result<Vec<Symbol>> {
+        // A `$` marks a fragment of a function, such as an exception filter.
+        let is_safe = |name: &str, address| {
+            let section = self.image.section(address);
+            !name.contains('$') && section.is_some_and(|section| &section.name != ENTRY_SECTION)
+        };
+        let select = |place| self.table.select_where(pattern, self.base, place, is_safe);
+        match &self.profile {
+            Ok(_) => select("the kernel"),
+            Err(needed) => select("the kernel's exports").map_err(|error| {
+                if error.kind() != ErrorKind::NotFound {
+                    return error;
+                }
+                let near = error.advice().unwrap_or_default();
+                let cure = format!("{near} (if it is not exported, {needed})");
+                error.cure(cure)
+            }),
+        }
+    }
+
+    fn symbol_at(&self, address: Gva) -> Option<Symbol> {
+        let section = self.section(address)?;
+        let symbol = self.table.containing(address, self.base)?;
+        (symbol.address >= self.base + section.address.into()).then_some(symbol)
+    }
+
+    fn module_symbols(
+        &self,
+        memory: &mut dyn GuestMemory,
+        task: Option<Task>,
+        module: &str,
+        pattern: &str,
+    ) -> Result<Option<Vec<Symbol>>> {
+        self.exported_symbols(memory, task, module, pattern)
+    }
+
+    fn file_symbols(
+        &self,
+        memory: &mut dyn GuestMemory,
+        task: Task,
+        file: &Executable,
+        pattern: &str,
+    ) -> Result<Option<Vec<Symbol>>> {
+        self.symbols_of_file(memory, task, file, pattern)
+    }
+
+    // Microsoft's public PDBs do not give functions their types.
+    fn signature(&self, _function: &str) -> Option<Signature> {
+        None
+    }
+
+    fn field_offset(&self, structure: &str, field: &str) -> Result<u64> {
+        let profile = self.profile()?;
+        // People write `EPROCESS`; its tag is `_EPROCESS`.
+        let tag = format!("_{structure}");
+        let tagged =
+            profile.structure_size(structure).is_none() && profile.structure_size(&tag).is_some();
+        profile.field_offset(if tagged { &tag } else { structure }, field)
+    }
+
+    fn current_task(&self, memory: &mut dyn GuestMemory, registers: &Registers) -> Result<Task> {
+        let at = locate::processor_block(registers) + abi::KPCR_CURRENT_THREAD;
+        self.pointer(memory, at).map(Task)
+    }
+
+    fn ids(&self, memory: &mut dyn GuestMemory, task: Task) -> Result<TaskIds> {
+        self.task_ids(memory, task)
+    }
+
+    fn process(&self, memory: &mut dyn GuestMemory, task: Task) -> Result<Process> {
+        self.describe(memory, task)
+    }
+
+    fn processes(&self, memory: &mut dyn GuestMemory) -> Result<Vec<Task>> {
+        self.first_threads(memory)
+    }
+
+    fn threads(&self, memory: &mut dyn GuestMemory, task: Task) -> Result<Vec<Task>> {
+        let process = self.owner(memory, task)?;
+        let mut threads =
+            self.living_threads(memory, process, usize::MAX, &mut Visited::default())?;
+        // At the spawn hook, the new thread is not on its process's list yet.
+        let state = self.byte(memory, task.0 + self.layout()?.thread_state)?;
+        if state != abi::THREAD_TERMINATED && !threads.contains(&task) {
+            threads.push(task);
+        }
+        Ok(threads)
+    }
+
+    fn roots(&self, memory: &mut dyn GuestMemory, task: Task) -> Result<Vec<Root>> {
+        self.task_roots(memory, task)
+    }
+
+    fn kernel_stack(&self, memory: &mut dyn GuestMemory, task: Task) -> Result<Range<Gva>> {
+        let layout = self.layout()?;
+        let start = self.pointer(memory, task.0 + layout.stack_limit)?;
+        let end = self.pointer(memory, task.0 + layout.stack_base)?;
+        if !start.is_kernel() || end <= start || end.0 - start.0 > STACK_LIMIT {
+            let cause = format!("the thread at {} has no plausible kernel stack", task.0);
+            return Err(Error::new(ErrorKind::BadGuestData, cause));
+        }
+        Ok(start..end)
+    }
+
+    fn hook_address(&self, hook: Hook) -> Result<Gva> {
+        self.symbol(lifecycle::function(hook)?)
+    }
+
+    fn lifecycle(
+        &self,
+        memory: &mut dyn GuestMemory,
+        hook: Hook,
+        registers: &Registers,
+    ) -> Result<Option<Lifecycle>> {
+        self.step(memory, hook, registers)
+    }
+}
