@@ -1,0 +1,112 @@
+//! The vCPUs.
+
+mod exception;
+mod execute;
+mod jobs;
+mod mmu;
+mod strings;
+mod system;
+mod turn;
+
+use std::collections::VecDeque;
+
+use hbp_core::{EventKind, Gfn, LoadData, Registers, VcpuId, ViewId, Violation};
+
+use crate::Call;
+use crate::job::Ending;
+use exception::Exception;
+pub(crate) use exception::gate;
+use jobs::Running;
+
+const TRAP_FLAG: u64 = 1 << 8;
+const INTERRUPT_FLAG: u64 = 1 << 9;
+const DIRECTION_FLAG: u64 = 1 << 10;
+const RESUME_FLAG: u64 = 1 << 16;
+
+/// The monitor's single-stepping, which the guest cannot see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stepping {
+    Off,
+    On,
+    Fast { then: ViewId },
+}
+
+/// The part of a reply that waits for the vCPU to run.
+pub(crate) enum Postponed {
+    Registers(Registers),
+    Instruction([u8; 16]),
+    Access(Option<LoadData>),
+}
+
+/// Why an instruction did not simply complete.
+enum Exit {
+    Exception(Exception),
+    Violation(Violation),
+    Breakpoint {
+        frame: Gfn,
+        length: u8,
+    },
+    /// The hypervisor completed it, so no step ends here.
+    Completed,
+    LoadRoot {
+        cr3: u64,
+        length: u8,
+    },
+    JobDone,
+}
+
+pub(crate) struct Vcpu {
+    pub(crate) id: VcpuId,
+    pub(crate) registers: Registers,
+    pub(crate) view: ViewId,
+    pub(crate) stepping: Stepping,
+    pub(crate) waits_on: Option<EventKind>,
+    pub(crate) postponed: Option<Postponed>,
+    /// A reported CR3 write that has not yet taken effect.
+    pub(crate) next_cr3: Option<u64>,
+    /// The length of an int3 that the monitor gave back.
+    pub(crate) reinjected: Option<u8>,
+    pub(crate) interrupts: VecDeque<u8>,
+    pub(crate) queue: VecDeque<(Call, Ending)>,
+    running: Option<Running>,
+    /// Delivered before the next instruction. It stays here while violations hold it up.
+    exception: Option<Exception>,
+    vectors: [u128; 16],
+    clock: u64,
+}
+
+impl Vcpu {
+    pub(crate) fn new(id: VcpuId, registers: Registers) -> Self {
+        Self {
+            id,
+            registers,
+            view: ViewId::HOST,
+            stepping: Stepping::Off,
+            waits_on: None,
+            postponed: None,
+            next_cr3: None,
+            reinjected: None,
+            interrupts: VecDeque::new(),
+            queue: VecDeque::new(),
+            running: None,
+            exception: None,
+            vectors: [0; 16],
+            clock: 0,
+        }
+    }
+
+    /// A vCPU that has stopped again has got as far with its last reply as it can.
+    pub(crate) fn is_settled(&self) -> bool {
+        let fast = matches!(self.stepping, Stepping::Fast { .. });
+        self.waits_on.is_some() || (self.postponed.is_none() && self.next_cr3.is_none() && !fast)
+    }
+
+    /// An idle vCPU runs its idle loop only to finish a step.
+    pub(crate) fn has_work(&self) -> bool {
+        self.running.is_some()
+            || !self.queue.is_empty()
+            || self.stepping != Stepping::Off
+            || !self.is_settled()
+            || self.reinjected.is_some()
+    }
+}

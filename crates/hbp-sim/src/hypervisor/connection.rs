@@ -1,0 +1,172 @@
+//! What every transport call goes through: counting, planned mishaps and the guest's end.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use hbp_core::{Error, ErrorKind, Event, GuestInfo, Result, Waker};
+
+use super::refusal;
+use crate::Machine;
+use crate::state::State;
+
+pub(crate) enum Mishap {
+    Fail,
+    Kill,
+    Run(Box<dyn FnOnce() + Send>),
+}
+
+/// Mishaps, each with the number of its call.
+pub(crate) type Plan = Vec<(u64, Mishap)>;
+
+pub(crate) struct Connection {
+    machine: Machine,
+    pub(super) id: u64,
+    pub(super) info: GuestInfo,
+    killed: bool,
+    has_paused: bool,
+    woken: Arc<AtomicBool>,
+}
+
+impl Connection {
+    pub(crate) fn new(machine: Machine) -> Self {
+        static CONNECTIONS: AtomicU64 = AtomicU64::new(0);
+        let info = {
+            let State { settings, boot, .. } = &*machine.lock();
+            GuestInfo::new(
+                settings.name.clone(),
+                boot.clone(),
+                settings.vcpus,
+                settings.capabilities,
+            )
+        };
+        Self {
+            machine,
+            id: CONNECTIONS.fetch_add(1, Ordering::Relaxed),
+            info,
+            killed: false,
+            has_paused: false,
+            woken: Arc::default(),
+        }
+    }
+
+    pub(super) fn call<T>(
+        &mut self,
+        method: &'static str,
+        work: impl FnOnce(&mut State) -> Result<T>,
+    ) -> Result<T> {
+        self.begin(method)?;
+        let mut state = self.machine.lock();
+        self.check_guest(&state)?;
+        state.overlap();
+        let result = work(&mut state);
+        self.machine.pass_on_news(&mut state);
+        result
+    }
+
+    fn begin(&mut self, method: &'static str) -> Result<()> {
+        let mut failed = false;
+        if !self.killed {
+            for (_, mishap) in self.count(method) {
+                match mishap {
+                    Mishap::Fail => failed = true,
+                    Mishap::Kill => self.close(),
+                    Mishap::Run(action) => action(),
+                }
+            }
+        }
+        match (self.killed, failed) {
+            (true, _) => Err(refusal(format!(
+                "`{method}` failed: the connection was killed, as planned"
+            ))),
+            (_, true) => Err(refusal(format!("`{method}` failed, as planned"))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Counts a call, and takes out what was planned for it.
+    fn count(&self, method: &'static str) -> Plan {
+        let mut state = self.machine.lock();
+        let number = state.counts.calls;
+        state.counts.calls += 1;
+        *state.counts.by_name.entry(method).or_default() += 1;
+        state
+            .plan
+            .extract_if(.., |(due, _)| *due == number)
+            .collect()
+    }
+
+    fn check_guest(&self, state: &State) -> Result<()> {
+        let fate = match (state.boot == self.info.boot, state.destroyed) {
+            (true, false) => return Ok(()),
+            (true, true) => "was destroyed",
+            (false, _) => "rebooted",
+        };
+        Err(Error::new(
+            ErrorKind::GuestGone,
+            format!("guest {} {fate}", self.info.name),
+        ))
+    }
+
+    pub(super) fn add_pause(&mut self) -> Result<()> {
+        let first = !self.has_paused;
+        self.call("pause", |state| {
+            state.pauses += 1;
+            state.pausers += u32::from(first);
+            Ok(())
+        })?;
+        self.has_paused = true;
+        Ok(())
+    }
+
+    pub(super) fn wait_for_event(&mut self, timeout: Option<Duration>) -> Result<Option<Event>> {
+        self.begin("next_event")?;
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let has_event = |state: &State| state.monitor.is(self.id) && !state.monitor.ring.is_empty();
+        let mut state = self.machine.lock();
+        loop {
+            self.check_guest(&state)?;
+            let idle = self.machine.run_slice(&mut state, has_event);
+            if has_event(&state) {
+                state.overlap();
+                self.machine.pass_on_news(&mut state);
+                return Ok(state.monitor.ring.pop_front());
+            }
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            if self.woken.swap(false, Ordering::Relaxed) || left == Some(Duration::ZERO) {
+                return Ok(None);
+            }
+            state = if idle {
+                self.machine.sleep(state, left)
+            } else {
+                self.machine.give_way(state)
+            };
+        }
+    }
+
+    pub(super) fn new_waker(&self) -> Waker {
+        let (machine, woken) = (self.machine.clone(), self.woken.clone());
+        Arc::new(move || {
+            // Under the lock, so that it cannot fall between the sleeper's check and its sleep.
+            let _state = machine.lock();
+            woken.store(true, Ordering::Relaxed);
+            machine.announce();
+        })
+    }
+
+    fn close(&mut self) {
+        self.killed = true;
+        let mut state = self.machine.lock();
+        state.monitor.lose(self.id);
+        if std::mem::take(&mut self.has_paused) && state.boot == self.info.boot {
+            state.pausers -= 1;
+        }
+        self.machine.announce();
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

@@ -1,0 +1,72 @@
+//! Spare frames, and the limit that they count against.
+
+use std::ops::Range;
+
+use hbp_core::{Gfn, Result};
+
+use super::{need, refusal};
+use crate::state::State;
+
+/// Spare frames begin this far above RAM, so that a hole lies between.
+const GAP: u64 = 16;
+const MOST_SPARE: u64 = 1 << 20;
+
+impl State {
+    /// Shadows are of use only in views, so the two come together.
+    pub(super) fn need_spare_frames(&self) -> Result<()> {
+        need(self.settings.capabilities.views, "spare frames")
+    }
+
+    pub(super) fn find_spare_frames(&self, count: u64) -> Result<Range<Gfn>> {
+        self.need_spare_frames()?;
+        if count > MOST_SPARE {
+            return Err(refusal(format!(
+                "there is no room for {count} spare frames"
+            )));
+        }
+        let start = self
+            .ram
+            .spare
+            .last()
+            .map_or(self.ram.frames + GAP, |last| last.0 + 1);
+        Ok(Gfn(start)..Gfn(start + count))
+    }
+
+    /// As in Xen, the frames before the one that fails stay.
+    pub(super) fn add_frames(&mut self, frames: Range<Gfn>) -> Result<()> {
+        self.need_spare_frames()?;
+        for frame in (frames.start.0..frames.end.0).map(Gfn) {
+            let spare = self.ram.spare.len() as u64;
+            if self.ram.is_backed(frame) {
+                return Err(self.misuse(format!("frame {frame} is backed already")));
+            }
+            if self.ram.frames + spare >= self.memory_limit || spare >= MOST_SPARE {
+                return Err(refusal(format!(
+                    "cannot back frame {frame}: the guest is at its memory limit"
+                )));
+            }
+            self.ram.spare.insert(frame);
+        }
+        Ok(())
+    }
+
+    pub(super) fn remove_frames(&mut self, frames: Range<Gfn>) -> Result<()> {
+        self.need_spare_frames()?;
+        if frames.is_empty() {
+            return Ok(());
+        }
+        if frames.start.0 < self.ram.frames {
+            return Err(self.misuse(format!(
+                "frame {} is the guest's own, and cannot be freed",
+                frames.start
+            )));
+        }
+        let backed: Vec<Gfn> = self.ram.spare.range(frames).copied().collect();
+        for frame in backed {
+            self.ram.spare.remove(&frame);
+            self.ram.contents.remove(&frame);
+            self.views.forget(frame);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,28 @@
+//! The hypervisor's side: connections, events and replies, views and spare frames.
+
+mod connection;
+mod frames;
+mod monitor;
+mod transport;
+mod views;
+
+pub(crate) use connection::{Connection, Mishap, Plan};
+pub(crate) use monitor::Monitor;
+pub(crate) use views::Views;
+
+use hbp_core::{Error, ErrorKind, Result};
+
+fn need(capability: bool, what: &str) -> Result<()> {
+    if capability {
+        return Ok(());
+    }
+    Err(Error::new(
+        ErrorKind::Unsupported,
+        format!("this hypervisor does not offer {what}"),
+    ))
+}
+
+/// The hypervisor says no.
+fn refusal(cause: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Host, cause)
+}

@@ -1,0 +1,206 @@
+//! Events on their way out, and replies on their way in.
+
+use std::collections::VecDeque;
+
+use hbp_core::{Action, Error, ErrorKind, Event, EventKind, Monitoring, Reply, Result, VcpuId};
+
+use super::need;
+use crate::cpu::{Postponed, Stepping};
+use crate::state::State;
+
+#[derive(Default)]
+enum Listener {
+    #[default]
+    Nobody,
+    Connection(u64),
+    Dead,
+}
+
+#[derive(Default)]
+pub(crate) struct Monitor {
+    listener: Listener,
+    /// Events that the listener has not yet been given.
+    pub(super) ring: VecDeque<Event>,
+    pub(crate) ignored_root_bits: Option<u64>,
+    /// The one vCPU that may run, while the others are held.
+    pub(crate) alone: Option<VcpuId>,
+}
+
+impl Monitor {
+    pub(crate) fn status(&self) -> Monitoring {
+        match self.listener {
+            Listener::Nobody => Monitoring::Off,
+            Listener::Connection(_) => Monitoring::Alive,
+            Listener::Dead => Monitoring::Abandoned,
+        }
+    }
+
+    pub(crate) fn is_on(&self) -> bool {
+        self.status() != Monitoring::Off
+    }
+
+    pub(super) fn is(&self, connection: u64) -> bool {
+        matches!(self.listener, Listener::Connection(id) if id == connection)
+    }
+
+    pub(super) fn start(&mut self, connection: u64) -> Result<()> {
+        if self.is_on() {
+            return Err(busy());
+        }
+        self.listener = Listener::Connection(connection);
+        Ok(())
+    }
+
+    pub(super) fn lose(&mut self, connection: u64) {
+        if self.is(connection) {
+            self.listener = Listener::Dead;
+        }
+    }
+}
+
+impl State {
+    /// Stops a vCPU until it is answered.
+    pub(crate) fn raise(&mut self, index: usize, kind: EventKind) {
+        *match kind {
+            EventKind::Breakpoint { .. } => &mut self.counts.breakpoints,
+            EventKind::Violation(_) => &mut self.counts.violations,
+            EventKind::RootSwitch { .. } => &mut self.counts.root_switches,
+            _ => &mut self.counts.steps,
+        } += 1;
+        let vcpu = &mut self.vcpus[index];
+        vcpu.waits_on = Some(kind);
+        let mut event = Event::default();
+        (event.vcpu, event.view, event.kind) = (vcpu.id, vcpu.view, kind);
+        event.registers = vcpu.registers.clone();
+        event.registers.idt_base = 0;
+        self.monitor.ring.push_back(event);
+        self.news = true;
+    }
+
+    pub(super) fn need_listener(&mut self, connection: u64, method: &str) -> Result<()> {
+        if self.monitor.is(connection) {
+            return Ok(());
+        }
+        Err(self.misuse(format!(
+            "`{method}` was called on a connection that is not monitoring"
+        )))
+    }
+
+    /// The view and stepping change at once. The rest waits until the vCPU runs.
+    pub(super) fn reply(&mut self, id: VcpuId, reply: &Reply<'_>) -> Result<()> {
+        let delivered = self.monitor.ring.iter().all(|event| event.vcpu != id);
+        let Some(event) = self.vcpu(id)?.waits_on.filter(|_| delivered) else {
+            return Err(self.misuse(format!(
+                "vCPU {id} was answered while it had no event to answer"
+            )));
+        };
+        self.check_offered(reply)?;
+        let vcpu = &mut self.vcpus[id.index()];
+        if let Some(flaw) = flaw(event, vcpu.stepping, reply) {
+            return Err(self.misuse(format!("vCPU {id} was answered with {flaw}")));
+        }
+        vcpu.stepping = match (reply.action, vcpu.stepping) {
+            (Action::Step, _) => Stepping::On,
+            (Action::FastStep { then }, _) | (_, Stepping::Fast { then }) => {
+                Stepping::Fast { then }
+            }
+            _ => Stepping::Off,
+        };
+        // Xen emulates an access only if it is still forbidden.
+        let allowed = matches!(event, EventKind::Violation(violation)
+            if self.views.resolve(vcpu.view, violation.gpa.frame()).1.contains(violation.access));
+        vcpu.postponed = match reply.action {
+            Action::EmulateInstruction(bytes) => Some(Postponed::Instruction(bytes)),
+            Action::EmulateLoad(data) if !allowed => Some(Postponed::Access(Some(data))),
+            Action::EmulateAccess if !allowed => Some(Postponed::Access(None)),
+            _ => reply.registers.cloned().map(Postponed::Registers),
+        };
+        if let Action::Reinject { length } = reply.action {
+            vcpu.reinjected = Some(length);
+        }
+        vcpu.view = reply.view.unwrap_or(vcpu.view);
+        vcpu.waits_on = None;
+        self.progress += 1;
+        self.news = true;
+        Ok(())
+    }
+
+    fn check_offered(&self, reply: &Reply<'_>) -> Result<()> {
+        let offered = self.settings.capabilities;
+        reply.view.map_or(Ok(()), |view| self.views.check(view))?;
+        match reply.action {
+            Action::FastStep { then } => {
+                need(offered.fast_step, "fast steps").and(self.views.check(then))
+            }
+            Action::EmulateInstruction(_) => {
+                need(offered.emulate_instruction, "emulation of given bytes")
+            }
+            Action::EmulateLoad(_) | Action::EmulateAccess => {
+                need(offered.emulate_access, "emulation of accesses")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Replies that were not carried out are lost, and vCPUs that were not answered stay stopped.
+    pub(super) fn stop_monitoring(&mut self, connection: u64) -> Result<()> {
+        if !self.monitor.is(connection) {
+            return if self.monitor.is_on() {
+                Err(busy())
+            } else {
+                Ok(())
+            };
+        }
+        self.monitor = Monitor::default();
+        for vcpu in &mut self.vcpus {
+            (vcpu.stepping, vcpu.postponed, vcpu.next_cr3) = (Stepping::Off, None, None);
+        }
+        self.news = true;
+        Ok(())
+    }
+
+    pub(super) fn release_abandoned(&mut self) -> Result<()> {
+        if self.monitor.status() == Monitoring::Alive {
+            return Err(busy());
+        }
+        self.monitor = Monitor::default();
+        for vcpu in &mut self.vcpus {
+            (vcpu.stepping, vcpu.postponed, vcpu.waits_on) = (Stepping::Off, None, None);
+        }
+        self.news = true;
+        Ok(())
+    }
+}
+
+/// What makes a reply one that Xen cannot carry out.
+fn flaw(event: EventKind, stepping: Stepping, reply: &Reply<'_>) -> Option<&'static str> {
+    let breakpoint = matches!(event, EventKind::Breakpoint { .. });
+    let violation = matches!(event, EventKind::Violation(_));
+    Some(match reply.action {
+        Action::EmulateInstruction(_) | Action::EmulateLoad(_) if reply.registers.is_some() => {
+            "both registers and data to emulate"
+        }
+        Action::EmulateAccess if reply.registers.is_some() => {
+            "both registers and an access to emulate"
+        }
+        Action::EmulateInstruction(_) | Action::Reinject { .. } if !breakpoint => {
+            "what only answers a breakpoint"
+        }
+        Action::EmulateLoad(_) | Action::EmulateAccess if !violation => {
+            "what only answers a violation"
+        }
+        Action::EmulateLoad(data) if data.length > 8 => "more than 8 bytes to load",
+        Action::FastStep { .. } if stepping == Stepping::On => {
+            "a fast step while ordinary stepping was on"
+        }
+        _ => return None,
+    })
+}
+
+fn busy() -> Error {
+    Error::new(
+        ErrorKind::Busy,
+        "another monitor, alive or dead, has the guest",
+    )
+    .cure("stop it, or recover the guest if it died")
+}

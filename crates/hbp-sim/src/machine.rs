@@ -1,0 +1,238 @@
+//! The handle on a machine. It has no thread: whoever waits for its vCPUs runs them.
+
+use std::fmt;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use hbp_core::{Result, Transport, VcpuId};
+
+use crate::hypervisor::{Connection, Mishap};
+use crate::job::Ending;
+use crate::state::State;
+use crate::{Builder, Call, Counts, Failure, Job, Snapshot};
+
+/// How many instructions run before other threads get the lock.
+const SLICE: u64 = 2048;
+
+/// A model machine. Clones are handles on the same one, for any thread.
+#[derive(Clone)]
+pub struct Machine(Arc<Shared>);
+
+struct Shared {
+    state: Mutex<State>,
+    news: Condvar,
+    /// How many threads wait for the lock, which is not a fair one.
+    queued: AtomicUsize,
+}
+
+pub(crate) type Locked<'a> = MutexGuard<'a, State>;
+
+impl Machine {
+    /// One vCPU with 16 MiB under Xen.
+    pub fn new() -> Self {
+        Self::builder()
+            .build()
+            .expect("the default settings are valid")
+    }
+
+    /// Starts to describe another machine.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    pub(crate) fn boot(settings: Builder) -> Result<Self> {
+        Ok(Self(Arc::new(Shared {
+            state: Mutex::new(State::new(settings)?),
+            news: Condvar::new(),
+            queued: AtomicUsize::new(0),
+        })))
+    }
+
+    /// Opens a connection to this boot. Dropping it while it monitors is like killing the monitor.
+    ///
+    /// Its `next_event` runs the vCPUs; with a zero timeout, for at most 2,048 instructions.
+    pub fn connect(&self) -> Box<dyn Transport> {
+        Box::new(Connection::new(self.clone()))
+    }
+
+    /// Queues a call. It gets on while anything runs the vCPUs.
+    pub fn start(&self, call: impl Into<Call>) -> Job {
+        let (call, ending) = (call.into(), Ending::default());
+        let job = Job {
+            machine: self.clone(),
+            vcpu: call.vcpu,
+            ending: ending.clone(),
+        };
+        let mut state = self.lock();
+        let gone = state.destroyed;
+        match state.vcpu(call.vcpu) {
+            Ok(_) if gone => drop(ending.set(Err(Failure::Gone))),
+            Ok(vcpu) => vcpu.queue.push_back((call, ending)),
+            Err(error) => drop(ending.set(Err(Failure::Invalid(error.to_string())))),
+        }
+        self.announce();
+        job
+    }
+
+    /// Starts a call and [waits](Job::wait) for its result.
+    pub fn call(&self, call: impl Into<Call>) -> Result<u64, Failure> {
+        self.start(call).wait()
+    }
+
+    /// Runs the vCPUs for up to this many instructions. Returns true if none can run any further.
+    pub fn run(&self, instructions: u64) -> bool {
+        let mut state = self.lock();
+        let stopped = (0..instructions).any(|_| !state.tick());
+        self.pass_on_news(&mut state);
+        stopped
+    }
+
+    /// Raises an interrupt. As under Xen, it waits while the vCPU is being stepped.
+    pub fn interrupt(&self, vcpu: VcpuId, vector: u8) -> Result<()> {
+        self.lock().vcpu(vcpu)?.interrupts.push_back(vector);
+        self.announce();
+        Ok(())
+    }
+
+    /// Whether every job has ended and every reply has been carried out.
+    pub fn is_idle(&self) -> bool {
+        self.lock()
+            .vcpus
+            .iter()
+            .all(|vcpu| vcpu.waits_on.is_none() && !vcpu.has_work())
+    }
+
+    /// Makes one transport call fail with no effect: the next one if `after` is zero.
+    pub fn fail_call(&self, after: u64) {
+        self.schedule(after, Mishap::Fail);
+    }
+
+    /// Kills the connection that makes that call. It and all its later calls fail with no effect.
+    pub fn kill_at_call(&self, after: u64) {
+        self.schedule(after, Mishap::Kill);
+    }
+
+    /// Runs `action` on the calling thread just before that call. It may use the machine.
+    pub fn before_call(&self, after: u64, action: impl FnOnce() + Send + 'static) {
+        self.schedule(after, Mishap::Run(Box::new(action)));
+    }
+
+    /// Forgets the failures, kills and actions whose calls have not come. Returns how many.
+    pub fn cancel_mishaps(&self) -> usize {
+        let plan = std::mem::take(&mut self.lock().plan);
+        plan.len()
+    }
+
+    fn schedule(&self, after: u64, mishap: Mishap) {
+        let mut state = self.lock();
+        let number = state.counts.calls.saturating_add(after);
+        state.plan.push((number, mishap));
+    }
+
+    /// Ends the guest: its jobs fail, and its connections report that it is gone.
+    pub fn destroy(&self) {
+        self.lock().shut_down();
+        self.announce();
+    }
+
+    /// Ends the guest and starts another boot, as empty as a new machine. Connect to it afresh.
+    pub fn reboot(&self) {
+        let mut state = self.lock();
+        state.shut_down();
+        let fresh = State::new(state.settings.clone()).expect("these settings have booted before");
+        let old = std::mem::replace(&mut *state, fresh);
+        (state.counts, state.plan, state.misuses) = (old.counts, old.plan, old.misuses);
+        self.announce();
+    }
+
+    /// How many events, calls and instructions there have been.
+    pub fn counts(&self) -> Counts {
+        self.lock().counts.clone()
+    }
+
+    /// The first hundred things that monitors did and never should, such as answering twice or
+    /// leaving a frame restricted with nobody listening.
+    pub fn misuses(&self) -> Vec<String> {
+        self.lock().misuses.clone()
+    }
+
+    /// Records the state, to compare with that of an unmonitored run.
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot::of(&self.lock())
+    }
+
+    pub(crate) fn lock(&self) -> Locked<'_> {
+        self.0.queued.fetch_add(1, Ordering::Relaxed);
+        let state = self.0.state.lock().unwrap_or_else(PoisonError::into_inner);
+        self.0.queued.fetch_sub(1, Ordering::Relaxed);
+        state
+    }
+
+    pub(crate) fn announce(&self) {
+        self.0.news.notify_all();
+    }
+
+    pub(crate) fn pass_on_news(&self, state: &mut State) {
+        if std::mem::take(&mut state.news) {
+            self.announce();
+        }
+    }
+
+    /// Runs until `done`, for one slice at most. Returns true if it stopped because nothing can run.
+    pub(crate) fn run_slice(&self, state: &mut State, done: impl Fn(&State) -> bool) -> bool {
+        let mut idle = false;
+        for _ in 0..SLICE {
+            if done(state) {
+                break;
+            }
+            idle = !state.tick();
+            if idle {
+                break;
+            }
+        }
+        self.pass_on_news(state);
+        idle
+    }
+
+    pub(crate) fn sleep<'a>(&'a self, locked: Locked<'a>, limit: Option<Duration>) -> Locked<'a> {
+        match limit {
+            Some(limit) => {
+                self.0
+                    .news
+                    .wait_timeout(locked, limit)
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .0
+            }
+            None => self
+                .0
+                .news
+                .wait(locked)
+                .unwrap_or_else(PoisonError::into_inner),
+        }
+    }
+
+    /// Lets other threads in between two slices.
+    pub(crate) fn give_way<'a>(&'a self, locked: Locked<'a>) -> Locked<'a> {
+        // Threads that were woken from `sleep` want the lock too, and are not counted.
+        drop(locked);
+        if self.0.queued.load(Ordering::Relaxed) > 0 {
+            std::thread::sleep(Duration::from_micros(50));
+        } else {
+            std::thread::yield_now();
+        }
+        self.lock()
+    }
+}
+
+impl Default for Machine {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Machine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Machine").finish_non_exhaustive()
+    }
+}
