@@ -24,8 +24,8 @@ impl Default for Options {
 }
 
 impl Options {
-    /// How long to wait for QEMU to connect: 15 s unless set. Make it longer than QEMU's
-    /// `reconnect`.
+    /// How long to wait for QEMU to connect, at first and to tell a reboot from a lost connection:
+    /// 15 s unless set. Make it longer than QEMU's `reconnect`.
     #[must_use]
     pub fn wait(mut self, limit: Duration) -> Self {
         self.wait = limit;

@@ -1,0 +1,67 @@
+//! The doctor's checks of a KVMi host.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use hbp_core::{Finding, Transport, VcpuId};
+
+use crate::socket::{directory_of, shown};
+use crate::{Kvmi, Options, event};
+
+/// Waits for a guest on `socket` and checks what its host allows. Changes nothing in the guest.
+pub fn diagnose(socket: &Path) -> Vec<Finding> {
+    diagnose_with(socket, &Options::default())
+}
+
+/// [`diagnose`], for a guest that needs a cookie or another wait.
+pub fn diagnose_with(socket: &Path, options: &Options) -> Vec<Finding> {
+    let mut findings = Vec::from_iter(directory(socket));
+    match Kvmi::listen(socket, options) {
+        Ok(mut guest) => findings.extend(host(&mut guest)),
+        Err(error) => findings.push(Finding::from_error("connection", &error)),
+    }
+    findings
+}
+
+fn directory(socket: &Path) -> Option<Finding> {
+    let directory = directory_of(socket);
+    let mode = fs::metadata(directory).ok()?.mode();
+    let directory = shown(directory);
+    Some(match mode & 0o022 {
+        0 => Finding::fine("socket", format!("only its owner can write to {directory}")),
+        _ => Finding::warning(
+            "socket",
+            format!("other users can listen in {directory} while hbp does not, and own the guest"),
+            "move the socket to a directory with mode 700",
+        ),
+    })
+}
+
+fn host(guest: &mut Kvmi) -> Vec<Finding> {
+    let count = guest.info.vcpus;
+    let found = format!("KVMi v7 with every command and event that hbp needs; vCPUs: {count}");
+    let vcpu = match guest.registers(VcpuId(0)) {
+        Ok(registers) if registers.long_mode() => Finding::fine("guest", "it is in 64-bit mode"),
+        Ok(_) => Finding::fault(
+            "guest",
+            "it is not in 64-bit mode",
+            "wait until a 64-bit kernel has booted",
+        ),
+        Err(error) => Finding::from_error("guest", &error),
+    };
+    let unhook = match guest.host.warnings.contains(&event::UNHOOK) {
+        true => Finding::fine("unhook", "the host can warn before a suspend or migration"),
+        false => Finding::warning(
+            "unhook",
+            "a suspend or migration would come unannounced, and keep hbp's int3s in the guest",
+            "allow the UNHOOK event in QEMU's introspection object",
+        ),
+    };
+    let views = match guest.host.views_lack.join(", ") {
+        lack if lack.is_empty() => "available as an opt-in".into(),
+        lack => format!("not needed, and not available without {lack}"),
+    };
+    let connection = Finding::fine("connection", found);
+    vec![connection, vcpu, unhook, Finding::fine("views", views)]
+}

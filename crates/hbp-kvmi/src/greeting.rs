@@ -1,0 +1,113 @@
+//! The handshake with QEMU, before it hands the connection to the kernel.
+
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use hbp_core::{Error, ErrorKind, Result, printable};
+use rustix::net::SendFlags;
+
+use crate::Options;
+use crate::socket::{Deadline, Socket, poll, readable};
+use crate::wire::{Fields, malformed};
+
+const NAME: usize = 32;
+const LONGEST_NAME: usize = 64;
+const LARGEST: usize = 65536;
+
+/// Who QEMU says the guest is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Greeting {
+    pub uuid: u128,
+    /// Seconds since 1970. QEMU renews it when the guest is reset.
+    pub started: u64,
+    pub name: String,
+}
+
+impl Greeting {
+    /// Waits for a connection that brings a handshake.
+    pub(crate) fn of_next_caller(
+        socket: &Socket,
+        options: &Options,
+    ) -> Result<Option<(UnixStream, Self)>> {
+        let deadline = Deadline::after(options.wait);
+        while let Some(stream) = socket.accept(deadline)? {
+            if let Some(greeting) = Self::receive(&stream, options.patience)? {
+                return Ok(Some((stream, greeting)));
+            }
+            if deadline.passed() {
+                break;
+            }
+        }
+        Ok(None)
+    }
+
+    /// `None` if the other end leaves without a word, as a QEMU that is ending may.
+    fn receive(stream: &UnixStream, patience: Duration) -> Result<Option<Self>> {
+        let deadline = Deadline::after(patience);
+        let mut bytes = vec![0; 4];
+        match read_until(stream, &mut bytes, deadline)? {
+            Some(0) => return Ok(None),
+            Some(read) => Fields::new(&bytes[..read], 4, "handshake")?,
+            None => return Err(silent(patience)),
+        };
+        let size = Fields::new(&bytes, 4, "handshake")?.u32(0) as usize;
+        if !(NAME..=LARGEST).contains(&size) {
+            return Err(malformed(format!(
+                "a handshake of {size} bytes (it takes {NAME} to {LARGEST})"
+            )));
+        }
+        bytes.resize(size, 0);
+        let read = read_until(stream, &mut bytes[4..], deadline)?;
+        let read = 4 + read.ok_or_else(|| silent(patience))?;
+        let fields = Fields::new(&bytes[..read], size, "handshake")?;
+        let name = bytes[NAME..].iter().copied().take(LONGEST_NAME);
+        Ok(Some(Self {
+            uuid: u128::from_be_bytes(fields.array(4)),
+            started: fields.u64(24),
+            name: printable(&name.take_while(|&byte| byte != 0).collect::<Vec<_>>()),
+        }))
+    }
+
+    /// A UUID is optional, so the name counts too.
+    pub(crate) fn boot(&self) -> String {
+        format!("kvmi-{:032x}-{}-{}", self.uuid, self.started, self.name)
+    }
+
+    pub(crate) fn is_same_guest(&self, other: &Self) -> bool {
+        (self.uuid, &self.name) == (other.uuid, &other.name)
+    }
+}
+
+/// Sends our half. If QEMU has already left, the first command finds out.
+pub(crate) fn answer(stream: &UnixStream, cookie_hash: &[u8; 20]) {
+    let answer = [&24u32.to_le_bytes()[..], cookie_hash].concat();
+    let _ = rustix::net::send(stream, &answer, SendFlags::NOSIGNAL);
+}
+
+/// How much of `buffer` was filled before the stream ended, or `None` at the deadline.
+fn read_until(
+    mut stream: &UnixStream,
+    buffer: &mut [u8],
+    deadline: Deadline,
+) -> io::Result<Option<usize>> {
+    let mut filled = 0;
+    while filled < buffer.len() {
+        if poll(&mut [readable(stream.as_fd())], deadline)? {
+            match stream.read(&mut buffer[filled..])? {
+                0 => break,
+                read => filled += read,
+            }
+        } else if deadline.passed() {
+            return Ok(None);
+        }
+    }
+    Ok(Some(filled))
+}
+
+fn silent(patience: Duration) -> Error {
+    let cause = format!("something connected, but sent no whole KVMi handshake in {patience:?}");
+    Error::new(ErrorKind::Host, cause)
+        .cure("give QEMU's chardev to `-object introspection,id=kvmi,chardev=...`")
+}

@@ -1,0 +1,140 @@
+//! Asking a host what it is and what it allows.
+
+use std::thread;
+use std::time::Duration;
+
+use hbp_core::{Error, ErrorKind, Result};
+
+use crate::command::{self, Command, Id};
+use crate::event;
+use crate::link::Link;
+use crate::socket::Deadline;
+use crate::wire::{self, Fields, malformed, refusal};
+
+const MOST_VCPUS: u32 = 1024;
+/// QEMU allows commands only just after it has handed the connection over.
+const GRACE: Duration = Duration::from_secs(1);
+
+const COMMANDS: [Id; 9] = [
+    command::PAUSE_VCPU,
+    command::CONTROL_EVENTS,
+    command::CONTROL_CR,
+    command::GET_REGISTERS,
+    command::SET_REGISTERS,
+    command::READ_PHYSICAL,
+    command::WRITE_PHYSICAL,
+    command::SET_PAGE_ACCESS,
+    command::CONTROL_SINGLESTEP,
+];
+
+const EVENTS: [(u8, &str); 5] = [
+    (event::CR, "the CR event"),
+    (event::BREAKPOINT, "the BREAKPOINT event"),
+    (event::PF, "the PF event"),
+    (event::PAUSE, "the PAUSE_VCPU event"),
+    (event::SINGLESTEP, "the SINGLESTEP event"),
+];
+
+/// A kernel with fixed views has too few, and reads CHANGE_GFN in another layout without noticing.
+/// Demanding the commands that create views and frames keeps it out.
+const VIEW_COMMANDS: [Id; 7] = [
+    command::GET_MAX_GFN,
+    command::SET_EPT_VIEW,
+    command::ALLOC_GFN,
+    command::FREE_GFN,
+    command::CREATE_EPT_VIEW,
+    command::DESTROY_EPT_VIEW,
+    command::CHANGE_GFN,
+];
+
+/// A host that has everything hbp needs.
+pub(crate) struct Host {
+    pub vcpus: u16,
+    /// Those of UNHOOK and CREATE_VCPU that it allows.
+    pub warnings: Vec<u8>,
+    /// What it lacks for views.
+    pub views_lack: Vec<&'static str>,
+}
+
+impl Host {
+    pub(crate) fn probe(link: &mut Link) -> Result<Self> {
+        let switches_views = check_version(link)?;
+        let commands = COMMANDS.map(|id| (Command::CheckCommand(id), id.1));
+        let events = EVENTS.map(|(event, name)| (Command::CheckEvent(event), name));
+        for (check, name) in commands.into_iter().chain(events) {
+            if let Err(status) = status_once_allowed(link, check)? {
+                // The check calls a number that it does not know invalid.
+                let unknown = status == wire::INVALID;
+                return Err(refusal(
+                    name,
+                    if unknown { wire::UNSUPPORTED } else { status },
+                ));
+            }
+        }
+        let vcpus = link.call(Command::GetGuestInfo, 16)?.u32(0);
+        if !(1..=MOST_VCPUS).contains(&vcpus) {
+            return Err(malformed(format!(
+                "a count of {vcpus} vCPUs (hbp takes 1 to {MOST_VCPUS})"
+            )));
+        }
+
+        let mut allows = |check| Ok::<_, Error>(link.try_call(check)?.is_ok());
+        let mut warnings = Vec::new();
+        if allows(Command::CheckCommand(command::CONTROL_VM_EVENTS))? {
+            for event in [event::UNHOOK, event::CREATE_VCPU] {
+                warnings.extend(allows(Command::CheckEvent(event))?.then_some(event));
+            }
+        }
+        let mut views_lack = Vec::from_iter((!switches_views).then_some("EPTP switching"));
+        for id in VIEW_COMMANDS {
+            views_lack.extend((!allows(Command::CheckCommand(id))?).then_some(id.1));
+        }
+        Ok(Self {
+            vcpus: vcpus as u16,
+            warnings,
+            views_lack,
+        })
+    }
+
+    pub(crate) fn require_views(&self) -> Result<()> {
+        if self.views_lack.is_empty() {
+            return Ok(());
+        }
+        let lack = self.views_lack.join(", ");
+        let cause = format!("views were asked for, but the KVMi host lacks {lack}");
+        Err(Error::new(ErrorKind::Unsupported, cause)
+            .cure("leave views off: `interpret`, `repair` and `no-exec` need none"))
+    }
+}
+
+fn status_once_allowed(link: &mut Link, command: Command<'_>) -> Result<Result<Vec<u8>, i32>> {
+    let deadline = Deadline::after(GRACE.min(link.patience));
+    loop {
+        match link.try_call(command)? {
+            Err(wire::NOT_ALLOWED) if !deadline.passed() => thread::sleep(GRACE / 100),
+            answer => return Ok(answer.map(<[u8]>::to_vec)),
+        }
+    }
+}
+
+/// Returns whether the CPU can switch views.
+fn check_version(link: &mut Link) -> Result<bool> {
+    let other = |evidence: String| {
+        let cause = format!("the host speaks another series of KVMi than v7: {evidence}");
+        Error::new(ErrorKind::Unsupported, cause)
+            .cure("boot a kernel from KVM-VMI's kvmi-v7 branch")
+    };
+    let data = match status_once_allowed(link, Command::GetVersion)? {
+        Ok(data) => data,
+        Err(wire::UNKNOWN_COMMAND) => return Err(other("it does not know GET_VERSION".into())),
+        Err(status) => return Err(refusal(command::GET_VERSION.1, status)),
+    };
+    let fields = Fields::new(&data, 8, "version")?;
+    // Later series renumber the messages and still call themselves version 1.
+    match (fields.u32(0), fields.u32(4), data.len()) {
+        (1, 0, 16) => Ok(fields.u8(10) != 0),
+        (1, 1.., _) => Err(other("it states a message limit, as later ones do".into())),
+        (1, _, size) => Err(other(format!("its version takes {size} bytes, not 16"))),
+        (version, ..) => Err(other(format!("it reports version {version}"))),
+    }
+}

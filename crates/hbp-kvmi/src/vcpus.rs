@@ -1,0 +1,246 @@
+//! Stopping and resuming vCPUs. KVMi has only one way to keep a vCPU still: an unanswered event.
+
+use std::collections::VecDeque;
+
+use hbp_core::{Action, Error, ErrorKind, Event, EventKind, Reply, Result, Root, VcpuId};
+
+use crate::command::Command;
+use crate::event::{Cause, Notice, Ticket, Verdict};
+use crate::link::{Link, RESUME};
+use crate::socket::Deadline;
+use crate::wire::malformed;
+
+#[derive(Default)]
+struct Vcpu {
+    state: State,
+    /// A PAUSE event is on its way, or will be once the present event is answered.
+    pause_due: bool,
+    stepping: bool,
+    /// It may not have carried out its last reply yet.
+    unsettled: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+enum State {
+    #[default]
+    Running,
+    /// In an event that is the caller's to answer.
+    Reported(Ticket),
+    /// In an event whose reply waits for the end of a pause or a hold.
+    Kept(Ticket, Verdict),
+}
+
+pub(crate) struct Vcpus {
+    all: Vec<Vcpu>,
+    /// Events that the caller has not collected.
+    pub ready: VecDeque<Event>,
+    /// Why we have to leave the guest, until the caller has been told.
+    pub eviction: Option<&'static str>,
+    pub pauses: u32,
+    /// The only vCPU that may run.
+    pub alone: Option<VcpuId>,
+    /// The bits of CR3 whose changes are reported.
+    pub root_bits: u64,
+}
+
+impl Vcpus {
+    pub(crate) fn new(count: u16) -> Self {
+        Self {
+            all: (0..count).map(|_| Vcpu::default()).collect(),
+            ready: VecDeque::new(),
+            eviction: None,
+            pauses: 0,
+            alone: None,
+            root_bits: 0,
+        }
+    }
+
+    pub(crate) fn ids(&self) -> impl Iterator<Item = VcpuId> + use<> {
+        (0..self.all.len() as u16).map(VcpuId)
+    }
+
+    pub(crate) fn check(&self, vcpu: VcpuId) -> Result<()> {
+        if vcpu.index() < self.all.len() {
+            return Ok(());
+        }
+        let cause = format!("the guest has no vCPU {vcpu}");
+        Err(Error::new(ErrorKind::InvalidInput, cause))
+    }
+
+    fn must_stay(&self, vcpu: VcpuId) -> bool {
+        self.pauses > 0 || self.alone.is_some_and(|alone| alone != vcpu)
+    }
+
+    /// Takes over the link's events, and answers those that the caller has no use for.
+    pub(crate) fn sort_events(&mut self, link: &mut Link) -> Result<()> {
+        while let Some(notice) = link.events.pop_front() {
+            self.sort(link, notice)
+                .map_err(|error| link.break_off(error))?;
+        }
+        Ok(())
+    }
+
+    fn sort(&mut self, link: &mut Link, notice: Notice) -> Result<()> {
+        let ticket = notice.ticket;
+        let kind = match ticket.cause {
+            // Neither is answered: closing the connection lets QEMU, or the new vCPU, go on.
+            Cause::Unhook => {
+                self.eviction = Some("is about to be suspended, migrated or shut down");
+                return Ok(());
+            }
+            Cause::NewVcpu => {
+                self.eviction = Some("has been given another vCPU");
+                return Ok(());
+            }
+            Cause::Pause => None,
+            Cause::Cr3 { old, new } => {
+                let switch = EventKind::RootSwitch {
+                    new: Root::from_cr3(new),
+                };
+                ((old ^ new) & self.root_bits != 0).then_some(switch)
+            }
+            Cause::Breakpoint { at, length } => Some(EventKind::Breakpoint {
+                frame: at.frame(),
+                length,
+            }),
+            Cause::Violation(violation) => Some(EventKind::Violation(violation)),
+            Cause::Stepped => Some(EventKind::Stepped),
+        };
+        let vcpu = self.all.get_mut(ticket.vcpu.index());
+        let Some(vcpu) = vcpu.filter(|vcpu| matches!(vcpu.state, State::Running)) else {
+            return Err(malformed(format!(
+                "an event for vCPU {}, which is absent or has one already",
+                ticket.vcpu
+            )));
+        };
+        vcpu.unsettled = false;
+        vcpu.pause_due &= ticket.cause != Cause::Pause;
+        let Some(kind) = kind else {
+            self.resume(link, ticket, Verdict::Resume);
+            return Ok(());
+        };
+        vcpu.state = State::Reported(ticket);
+        let mut event = Event::default();
+        (event.vcpu, event.view) = (ticket.vcpu, notice.view);
+        (event.kind, event.registers) = (kind, notice.registers);
+        self.ready.push_back(event);
+        Ok(())
+    }
+
+    /// Queues the commands that make up `reply`, and the reply itself.
+    pub(crate) fn reply(&mut self, link: &mut Link, id: VcpuId, reply: &Reply<'_>) -> Result<()> {
+        let Some(State::Reported(ticket)) = self.all.get(id.index()).map(|vcpu| vcpu.state) else {
+            let cause = format!("vCPU {id} is not waiting for a reply");
+            return Err(Error::new(ErrorKind::InvalidInput, cause));
+        };
+        let verdict = verdict(ticket.cause, reply.action)?;
+        if let Some(registers) = reply.registers {
+            link.post(Command::SetRegisters(id, registers));
+        }
+        if let Some(view) = reply.view {
+            link.post(Command::SetView(id, view));
+        }
+        self.set_stepping(link, id, reply.action == Action::Step);
+        self.all[id.index()].unsettled = reply.registers.is_some()
+            || verdict != Verdict::Resume
+            || matches!(ticket.cause, Cause::Cr3 { .. });
+        self.resume(link, ticket, verdict);
+        Ok(())
+    }
+
+    pub(crate) fn set_stepping(&mut self, link: &mut Link, id: VcpuId, on: bool) {
+        if std::mem::replace(&mut self.all[id.index()].stepping, on) != on {
+            link.post(Command::ControlStep(id, on));
+        }
+    }
+
+    fn resume(&mut self, link: &mut Link, ticket: Ticket, verdict: Verdict) {
+        let id = ticket.vcpu;
+        if self.must_stay(id) {
+            // An emulation would run an instruction.
+            if ticket.cause == Cause::Pause || matches!(verdict, Verdict::Emulate(_)) {
+                self.all[id.index()].state = State::Kept(ticket, verdict);
+                return;
+            }
+            // It goes from this event straight into a pause. Keeping the reply back would do too,
+            // but if we were killed, the kernel would then hand our int3 to the guest.
+            self.request_pause(link, id);
+        }
+        link.post_reply(ticket, verdict);
+        self.all[id.index()].state = State::Running;
+    }
+
+    fn request_pause(&mut self, link: &mut Link, id: VcpuId) {
+        if !std::mem::replace(&mut self.all[id.index()].pause_due, true) {
+            link.post(Command::Pause(id));
+        }
+    }
+
+    fn runs(&self, id: VcpuId) -> bool {
+        matches!(self.all[id.index()].state, State::Running)
+    }
+
+    /// Returns once every vCPU that has to stay still is in an event.
+    pub(crate) fn stop(&mut self, link: &mut Link) -> Result<()> {
+        self.sort_events(link)?;
+        for id in self.ids() {
+            if self.must_stay(id) && self.runs(id) {
+                self.request_pause(link, id);
+            }
+        }
+        self.wait_for(link, |vcpus, id| vcpus.must_stay(id) && vcpus.runs(id))
+    }
+
+    fn wait_for(&mut self, link: &mut Link, is_late: impl Fn(&Self, VcpuId) -> bool) -> Result<()> {
+        let deadline = Deadline::after(link.patience);
+        while let Some(late) = self.ids().find(|&id| is_late(self, id)) {
+            link.flush()?;
+            if link.events.is_empty() {
+                if deadline.passed() {
+                    let cause = format!("vCPU {late} did not stop within {:?}", link.patience);
+                    return Err(Error::new(ErrorKind::Host, cause).cure(RESUME));
+                }
+                link.receive(deadline, None)?;
+            }
+            self.sort_events(link)?;
+        }
+        Ok(())
+    }
+
+    /// Queues the replies that need no longer be kept back.
+    pub(crate) fn release(&mut self, link: &mut Link) {
+        for id in self.ids() {
+            if let State::Kept(ticket, verdict) = self.all[id.index()].state {
+                self.resume(link, ticket, verdict);
+            }
+        }
+    }
+
+    /// A reply is not acknowledged, so only the vCPU's next event shows that it was carried out.
+    pub(crate) fn settled(&mut self, link: &mut Link, id: VcpuId) -> Result<bool> {
+        self.sort_events(link)?;
+        if self.all[id.index()].unsettled && self.runs(id) {
+            self.request_pause(link, id);
+            self.wait_for(link, |vcpus, other| {
+                other == id && vcpus.all[id.index()].unsettled
+            })?;
+        }
+        link.flush()?;
+        Ok(!self.all[id.index()].unsettled)
+    }
+}
+
+fn verdict(cause: Cause, action: Action) -> Result<Verdict> {
+    match (cause, action) {
+        (_, Action::Run | Action::Step) => Ok(Verdict::Resume),
+        (Cause::Breakpoint { .. }, Action::Reinject { .. }) => Ok(Verdict::Reinject),
+        (Cause::Violation(_), Action::EmulateAccess) => Ok(Verdict::Emulate(None)),
+        (Cause::Violation(_), Action::EmulateLoad(load)) if (1..=8).contains(&load.length) => {
+            Ok(Verdict::Emulate(Some(load)))
+        }
+        _ => {
+            let cause = format!("KVMi cannot answer {cause:?} with {action:?}");
+            Err(Error::new(ErrorKind::Unsupported, cause))
+        }
+    }
+}
