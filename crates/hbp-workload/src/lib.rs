@@ -148,6 +148,25 @@ impl Workload {
         }
     }
 
+    /// What a sample times, in a few words.
+    pub const fn description(self) -> &'static str {
+        match self {
+            Self::Timer => "nothing: the cost of taking the time",
+            Self::ExecBp => "one hit",
+            Self::ExecPage => "4,095 NOPs on the trapped page, then one hit",
+            Self::ReadBp => "a 1-byte load of the trapped byte",
+            Self::ReadPage => "a scan of the trapped page (hbp's takes 4,096 1-byte loads)",
+            Self::ReadPage8 => "a scan of the trapped page in 512 8-byte loads",
+            Self::Alternate => "a load of the trapped byte, then a hit",
+            Self::ContextSwitch => "arithmetic in two processes, with two context switches",
+            Self::Robustness => "a hit after the page was dropped, copied or moved",
+            Self::Write => "one store to a watched page",
+            Self::Idle => "a hit, in a process that otherwise sleeps",
+            Self::Light => "a hit and a little allocation beside a followed page",
+            Self::Heavy => "a hit and much allocation beside a followed page",
+        }
+    }
+
     /// The workload of this name.
     pub fn named(name: &str) -> Option<Self> {
         Self::ALL.iter().copied().find(|one| one.name() == name)
