@@ -1,3 +1,48 @@
-//! Builds and runs the lab.
+//! Builds and runs the lab. `docs/lab.md` is the manual.
 
-fn main() {}
+mod bochs;
+mod boots;
+mod cargo;
+mod files;
+mod image;
+mod keeper;
+mod lab;
+mod machine;
+mod suite;
+mod terminal;
+mod test;
+mod xen;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Real Xen under Bochs, on any x86-64 Linux machine with apt
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Boot Xen with a Linux guest, and trace the files that it opens
+    Demo,
+    /// Run all tests, the lab's included
+    Test(test::Test),
+    /// Get a shell in dom0, or run a program there
+    Lab(Box<lab::Lab>),
+    /// Build Xen with the fast path, and print the image's path
+    Xen(xen::Xen),
+    #[command(hide = true)]
+    Keeper(keeper::Keeper),
+}
+
+fn main() -> ExitCode {
+    let result = match Task::parse() {
+        Task::Demo => lab::demo(),
+        Task::Test(test) => test.run(),
+        Task::Lab(lab) => lab.run(),
+        Task::Xen(xen) => xen.run(),
+        Task::Keeper(keeper) => keeper.run().map(|()| ExitCode::SUCCESS),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}

@@ -6,6 +6,8 @@ use std::io::{self, BufRead, Write};
 
 const START: u8 = 0x01;
 const ESCAPE: u8 = 0x1f;
+/// The guest's console driver takes this byte and the next for itself.
+const SYSRQ: u8 = 0x0f;
 const ESCAPE_BIT: u8 = 0x40;
 
 /// What a message means.
@@ -28,8 +30,15 @@ pub enum Kind {
 }
 
 impl Kind {
-    const ALL: [Self; 7] =
-        [Self::Ready, Self::Spawn, Self::Stdin, Self::Signal, Self::Stdout, Self::Stderr, Self::Exit];
+    const ALL: [Self; 7] = [
+        Self::Ready,
+        Self::Spawn,
+        Self::Stdin,
+        Self::Signal,
+        Self::Stdout,
+        Self::Stderr,
+        Self::Exit,
+    ];
 }
 
 /// One message about one command.
@@ -46,16 +55,24 @@ pub struct Message {
 impl Message {
     /// A message.
     pub fn new(session: u32, kind: Kind, data: impl Into<Vec<u8>>) -> Self {
-        Self { session, kind, data: data.into() }
+        Self {
+            session,
+            kind,
+            data: data.into(),
+        }
     }
 
     /// Writes the message as one line.
     pub fn send(&self, mut to: impl Write) -> io::Result<()> {
         let mut line = vec![START];
-        let header = self.session.to_le_bytes().into_iter().chain([self.kind as u8]);
+        let header = self
+            .session
+            .to_le_bytes()
+            .into_iter()
+            .chain([self.kind as u8]);
         for byte in header.chain(self.data.iter().copied()) {
             match byte {
-                START | ESCAPE | b'\n' => line.extend([ESCAPE, byte ^ ESCAPE_BIT]),
+                START | ESCAPE | SYSRQ | b'\n' => line.extend([ESCAPE, byte ^ ESCAPE_BIT]),
                 _ => line.push(byte),
             }
         }
@@ -68,8 +85,13 @@ impl Message {
     pub fn receive(from: &mut impl BufRead, mut noise: impl Write) -> Option<Self> {
         loop {
             let mut line = Vec::new();
-            from.read_until(b'\n', &mut line).ok().filter(|&read| read > 0)?;
-            let start = line.iter().rposition(|&byte| byte == START).unwrap_or(line.len());
+            from.read_until(b'\n', &mut line)
+                .ok()
+                .filter(|&read| read > 0)?;
+            let start = line
+                .iter()
+                .rposition(|&byte| byte == START)
+                .unwrap_or(line.len());
             let (text, encoded) = line.split_at(start);
             _ = noise.write_all(text);
             if let Some(message) = Self::decode(encoded) {
@@ -82,18 +104,28 @@ impl Message {
         let mut encoded = line.strip_prefix(&[START])?.strip_suffix(b"\n")?.iter();
         let mut bytes = Vec::with_capacity(line.len());
         while let Some(&byte) = encoded.next() {
-            bytes.push(if byte == ESCAPE { encoded.next()? ^ ESCAPE_BIT } else { byte });
+            bytes.push(if byte == ESCAPE {
+                encoded.next()? ^ ESCAPE_BIT
+            } else {
+                byte
+            });
         }
         let (session, rest) = bytes.split_first_chunk()?;
         let (&kind, data) = rest.split_first()?;
-        Some(Self::new(u32::from_le_bytes(*session), *Kind::ALL.get(usize::from(kind))?, data))
+        Some(Self::new(
+            u32::from_le_bytes(*session),
+            *Kind::ALL.get(usize::from(kind))?,
+            data,
+        ))
     }
 }
 
 /// An exit status as a shell reports it: 128 plus the number of a fatal signal.
 pub fn shell_status(status: std::process::ExitStatus) -> u8 {
     use std::os::unix::process::ExitStatusExt;
-    status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8
+    status
+        .code()
+        .unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8
 }
 
 #[cfg(test)]

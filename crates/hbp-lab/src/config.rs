@@ -44,7 +44,9 @@ impl Config {
             true => "pti=on spectre_v2=off spec_store_bypass_disable=off mds=off l1tf=off",
             false => "mitigations=off",
         };
-        format!("console=hvc0 quiet cryptomgr.notests nosoftlockup rcupdate.rcu_cpu_stall_suppress=1 {mitigations}")
+        format!(
+            "console=hvc0 quiet cryptomgr.notests nosoftlockup rcupdate.rcu_cpu_stall_suppress=1 {mitigations}"
+        )
     }
 }
 

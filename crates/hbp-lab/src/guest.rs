@@ -23,12 +23,20 @@ pub struct Guest {
 impl Guest {
     /// A guest that exists already.
     pub fn named(name: &str) -> Self {
-        Self { name: name.into(), destroy_on_drop: false }
+        Self {
+            name: name.into(),
+            destroy_on_drop: false,
+        }
     }
 
     /// A further guest, like the default one until told otherwise.
     pub fn builder(name: &str) -> GuestBuilder {
-        GuestBuilder { name: name.into(), config: config(), kernel_args: String::new(), overrides: BTreeMap::new() }
+        GuestBuilder {
+            name: name.into(),
+            config: config(),
+            kernel_args: String::new(),
+            overrides: BTreeMap::new(),
+        }
     }
 
     /// The domain's name.
@@ -44,7 +52,9 @@ impl Guest {
 
     /// The domain's id, or an error if there is no such domain.
     pub fn try_id(&self) -> Result<u32> {
-        Ok(run(&format!("xl domid {}", self.name)).into_text()?.parse()?)
+        Ok(run(&format!("xl domid {}", self.name))
+            .into_text()?
+            .parse()?)
     }
 
     /// Starts a shell command.
@@ -56,7 +66,11 @@ impl Guest {
     /// Runs a shell command.
     #[track_caller]
     pub fn run(&self, command: &str) -> Output {
-        must(self.spawn(command).try_wait().with_context(|| self.console_tail()))
+        must(
+            self.spawn(command)
+                .try_wait()
+                .with_context(|| self.console_tail()),
+        )
     }
 
     /// Runs a shell command, insists that it succeeds, and returns its trimmed output.
@@ -67,7 +81,9 @@ impl Guest {
 
     /// Whether it runs a command within `patience`: false for a frozen, paused or dead guest.
     pub fn responds_within(&self, patience: Duration) -> bool {
-        Process::in_guest(&self.name, ":").and_then(|probe| probe.within(patience).try_wait()).is_ok()
+        Process::in_guest(&self.name, ":")
+            .and_then(|probe| probe.within(patience).try_wait())
+            .is_ok()
     }
 
     /// Replaces a file in the guest with an executable one.
@@ -111,7 +127,11 @@ impl Guest {
     fn boot_until(&self, done: impl Fn(Duration) -> bool) -> Result<()> {
         let deadline = Instant::now() + BOOT_DEADLINE;
         while !done(deadline.saturating_duration_since(Instant::now())) {
-            ensure!(Instant::now() < deadline, "no boot within {BOOT_DEADLINE:?}; {}", self.console_tail());
+            ensure!(
+                Instant::now() < deadline,
+                "no boot within {BOOT_DEADLINE:?}; {}",
+                self.console_tail()
+            );
             thread::sleep(Duration::from_millis(500));
         }
         Ok(())
@@ -120,7 +140,11 @@ impl Guest {
     fn console_tail(&self) -> String {
         let console = self.console();
         let lines: Vec<_> = console.lines().collect();
-        format!("the console of {} ends with {:#?}", self.name, &lines[lines.len().saturating_sub(40)..])
+        format!(
+            "the console of {} ends with {:#?}",
+            self.name,
+            &lines[lines.len().saturating_sub(40)..]
+        )
     }
 }
 
@@ -168,7 +192,10 @@ impl GuestBuilder {
 
     /// Makes it a PV guest.
     pub fn pv(self) -> Self {
-        self.without_kaslr().set("type", "'pv'").unset("altp2m").unset("shadow_memory")
+        self.without_kaslr()
+            .set("type", "'pv'")
+            .unset("altp2m")
+            .unset("shadow_memory")
     }
 
     /// Sets a line of its `xl.cfg`: `.set("maxmem", 512)`, `.set("altp2m", "'mixed'")`.
@@ -196,7 +223,10 @@ impl GuestBuilder {
     #[track_caller]
     pub fn create_paused(self) -> Guest {
         must(self.xl_create("-p"));
-        Guest { name: self.name, destroy_on_drop: true }
+        Guest {
+            name: self.name,
+            destroy_on_drop: true,
+        }
     }
 
     /// Boots it and waits until it runs commands. It outlives this process.
@@ -210,7 +240,10 @@ impl GuestBuilder {
     fn xl_create(&self, flags: &str) -> Result<()> {
         let path = format!("/etc/xen/{}.cfg", self.name);
         fs::write(&path, self.xl_cfg())?;
-        Process::in_dom0(&format!("xl create -q {flags} {path}"))?.try_wait()?.into_text().map(drop)
+        Process::in_dom0(&format!("xl create -q {flags} {path}"))?
+            .try_wait()?
+            .into_text()
+            .map(drop)
     }
 
     fn xl_cfg(&self) -> String {
@@ -228,11 +261,21 @@ impl GuestBuilder {
             lines.extend([
                 ("kernel", format!("'{}'", paths::GUEST_KERNEL)),
                 ("ramdisk", format!("'{}'", paths::GUEST_INITRD)),
-                ("cmdline", format!("'{} {}'", self.config.kernel_args(), self.kernel_args)),
+                (
+                    "cmdline",
+                    format!("'{} {}'", self.config.kernel_args(), self.kernel_args),
+                ),
             ]);
         }
         lines.retain(|(key, _)| !self.overrides.contains_key(*key));
-        lines.extend(self.overrides.iter().filter_map(|(key, value)| Some((key.as_str(), value.clone()?))));
-        lines.iter().map(|(key, value)| format!("{key} = {value}\n")).collect()
+        lines.extend(
+            self.overrides
+                .iter()
+                .filter_map(|(key, value)| Some((key.as_str(), value.clone()?))),
+        );
+        lines
+            .iter()
+            .map(|(key, value)| format!("{key} = {value}\n"))
+            .collect()
     }
 }

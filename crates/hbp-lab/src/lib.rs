@@ -6,6 +6,7 @@
 pub mod channel;
 mod config;
 mod guest;
+pub mod host;
 pub mod mailbox;
 mod process;
 
@@ -74,7 +75,11 @@ pub fn guest_file(path: &str) -> PathBuf {
 
 #[track_caller]
 fn existing(path: PathBuf) -> PathBuf {
-    assert!(path.exists(), "{} was not carried into the lab", path.display());
+    assert!(
+        path.exists(),
+        "{} was not carried into the lab",
+        path.display()
+    );
     path
 }
 

@@ -26,7 +26,7 @@ pub struct Job {
     pub terminal: bool,
     /// Recreate the default guest first.
     pub fresh_guest: bool,
-    /// Directories to send back afterwards.
+    /// Files and directories to send back afterwards.
     pub fetch: Vec<String>,
 }
 
@@ -41,6 +41,8 @@ pub enum Letter {
     Input,
     /// To the host: the files are stored.
     Stored,
+    /// To the host: a new guest is booting.
+    Booting,
     /// To the host: the guest is ready and the program starts.
     Started,
     /// To the host: standard output.
@@ -77,12 +79,22 @@ pub struct Row<'a> {
 impl<'a> Row<'a> {
     /// The host's letters.
     pub fn to_dom0(disk: &'a File, job: u64) -> Self {
-        Self { disk, job, offset: SECTOR as u64, end: SIZE / 2 }
+        Self {
+            disk,
+            job,
+            offset: SECTOR as u64,
+            end: SIZE / 2,
+        }
     }
 
     /// dom0's letters.
     pub fn to_host(disk: &'a File, job: u64) -> Self {
-        Self { disk, job, offset: SIZE / 2, end: SIZE }
+        Self {
+            disk,
+            job,
+            offset: SIZE / 2,
+            end: SIZE,
+        }
     }
 
     /// Appends a letter.
@@ -91,7 +103,11 @@ impl<'a> Row<'a> {
         ensure!(header.len() <= SECTOR, "the path is too long: {letter:?}");
         header.resize(SECTOR, b' ');
         let next = self.after(body.len());
-        ensure!(next < self.end, "a job can carry {} MiB each way", (SIZE / 2) >> 20);
+        ensure!(
+            next < self.end,
+            "a job can carry {} MiB each way",
+            (SIZE / 2) >> 20
+        );
         Sectors::write(self.disk, self.offset + SECTOR as u64, body)?;
         Sectors::write(self.disk, self.offset, &header)?;
         self.offset = next;
@@ -131,7 +147,11 @@ impl Sectors {
 
     fn zeroed(len: usize) -> Self {
         let buffer = vec![0; len + 2 * SECTOR];
-        Self { start: buffer.as_ptr().align_offset(SECTOR), buffer, len }
+        Self {
+            start: buffer.as_ptr().align_offset(SECTOR),
+            buffer,
+            len,
+        }
     }
 
     fn whole(&mut self) -> &mut [u8] {

@@ -32,8 +32,16 @@ pub struct Output {
 impl Output {
     /// The trimmed standard output, or an error if the command failed.
     pub fn into_text(self) -> Result<String> {
-        let Self { command, status, stdout, stderr } = self;
-        ensure!(status == 0, "`{command}` ended with status {status}\n{stdout}{stderr}");
+        let Self {
+            command,
+            status,
+            stdout,
+            stderr,
+        } = self;
+        ensure!(
+            status == 0,
+            "`{command}` ended with status {status}\n{stdout}{stderr}"
+        );
         Ok(stdout.trim().to_owned())
     }
 }
@@ -56,7 +64,8 @@ enum Place {
 
 impl Process {
     pub(crate) fn in_guest(guest: &str, command: &str) -> Result<Self> {
-        let relay = UnixStream::connect(paths::RELAY).context("this is not the lab: run `cargo xtask test`")?;
+        let relay = UnixStream::connect(paths::RELAY)
+            .context("this is not the lab: run `cargo xtask test`")?;
         relay.set_write_timeout(Some(DEADLINE))?;
         writeln!(&relay, "{guest}")?;
         Message::new(0, Kind::Spawn, command).send(&relay)?;
@@ -81,7 +90,12 @@ impl Process {
         let place = Place::Dom0(Pid::from_child(&child), child.stdin.take());
         let (sender, messages) = mpsc::channel();
         let (open, closed) = mpsc::channel();
-        forward(child.stdout.take(), Kind::Stdout, sender.clone(), open.clone());
+        forward(
+            child.stdout.take(),
+            Kind::Stdout,
+            sender.clone(),
+            open.clone(),
+        );
         forward(child.stderr.take(), Kind::Stderr, sender.clone(), open);
         thread::spawn(move || {
             let status = child.wait().map_or(u8::MAX, shell_status);
@@ -94,7 +108,15 @@ impl Process {
 
     fn new(command: &str, place: Place, messages: Receiver<Message>) -> Self {
         let (stdout, stderr) = Default::default();
-        Self { command: command.into(), place, messages, patience: DEADLINE, stdout, stderr, status: None }
+        Self {
+            command: command.into(),
+            place,
+            messages,
+            patience: DEADLINE,
+            stdout,
+            stderr,
+            status: None,
+        }
     }
 
     /// Sets how long each later wait may last.
@@ -112,10 +134,13 @@ impl Process {
     /// Writes bytes to its standard input.
     pub fn try_send(&mut self, bytes: &[u8]) -> Result<()> {
         match &mut self.place {
-            Place::Guest(relay) => {
-                bytes.chunks(4096).try_for_each(|chunk| Message::new(0, Kind::Stdin, chunk).send(&*relay))
-            }
-            Place::Dom0(_, stdin) => stdin.as_mut().context("its input is closed")?.write_all(bytes),
+            Place::Guest(relay) => bytes
+                .chunks(4096)
+                .try_for_each(|chunk| Message::new(0, Kind::Stdin, chunk).send(&*relay)),
+            Place::Dom0(_, stdin) => stdin
+                .as_mut()
+                .context("its input is closed")?
+                .write_all(bytes),
         }
         .with_context(|| format!("cannot write to `{}`", self.command))
     }
@@ -132,7 +157,9 @@ impl Process {
     #[track_caller]
     pub fn signal(&self, signal: Signal) {
         let sent = match &self.place {
-            Place::Guest(relay) => Message::new(0, Kind::Signal, [signal.as_raw() as u8]).send(relay),
+            Place::Guest(relay) => {
+                Message::new(0, Kind::Signal, [signal.as_raw() as u8]).send(relay)
+            }
             Place::Dom0(pid, _) => kill_process(*pid, signal).map_err(Into::into),
         };
         must(sent.with_context(|| format!("cannot signal `{}`", self.command)));
@@ -154,7 +181,9 @@ impl Process {
 
     /// The next line, or an error if none comes in time.
     pub fn try_read_line(&mut self) -> Result<String> {
-        let end = self.until("a line", |this| this.stdout.iter().position(|&byte| byte == b'\n'))?;
+        let end = self.until("a line", |this| {
+            this.stdout.iter().position(|&byte| byte == b'\n')
+        })?;
         let line: Vec<u8> = self.stdout.drain(..=end).collect();
         Ok(lossy(&line[..end]))
     }
@@ -177,7 +206,12 @@ impl Process {
         self.close_stdin();
         let status = self.until("its end", |this| this.status)?;
         let (stdout, stderr) = (lossy(&self.stdout), lossy(&self.stderr));
-        Ok(Output { command: self.command.clone(), status, stdout, stderr })
+        Ok(Output {
+            command: self.command.clone(),
+            status,
+            stdout,
+            stderr,
+        })
     }
 
     fn until<T>(&mut self, wanted: &str, found: impl Fn(&Self) -> Option<T>) -> Result<T> {
@@ -193,15 +227,26 @@ impl Process {
                 break format!("{:?} passed", self.patience);
             };
             match self.messages.recv_timeout(left) {
-                Ok(Message { kind: Kind::Stdout, data, .. }) => self.stdout.extend(data),
-                Ok(Message { kind: Kind::Stderr, data, .. }) => self.stderr.extend(data),
+                Ok(Message {
+                    kind: Kind::Stdout,
+                    data,
+                    ..
+                }) => self.stdout.extend(data),
+                Ok(Message {
+                    kind: Kind::Stderr,
+                    data,
+                    ..
+                }) => self.stderr.extend(data),
                 Ok(Message { data, .. }) => self.status = data.first().copied(),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => break "its guest is gone".into(),
             }
         };
         let (stdout, stderr) = (lossy(&self.stdout), lossy(&self.stderr));
-        bail!("`{}`: waited for {wanted}, but {cause}\n{stdout}{stderr}", self.command)
+        bail!(
+            "`{}`: waited for {wanted}, but {cause}\n{stdout}{stderr}",
+            self.command
+        )
     }
 }
 
@@ -209,14 +254,21 @@ impl Drop for Process {
     fn drop(&mut self) {
         match &self.place {
             Place::Guest(relay) => _ = relay.shutdown(Shutdown::Both),
-            Place::Dom0(pid, _) if self.status.is_none() => _ = kill_process_group(*pid, Signal::KILL),
+            Place::Dom0(pid, _) if self.status.is_none() => {
+                _ = kill_process_group(*pid, Signal::KILL)
+            }
             Place::Dom0(..) => {}
         }
     }
 }
 
 /// Turns a pipe into messages, and drops `open` at its end.
-fn forward(pipe: Option<impl Read + Send + 'static>, kind: Kind, to: Sender<Message>, open: Sender<()>) {
+fn forward(
+    pipe: Option<impl Read + Send + 'static>,
+    kind: Kind,
+    to: Sender<Message>,
+    open: Sender<()>,
+) {
     let Some(mut pipe) = pipe else { return };
     thread::spawn(move || {
         let mut buffer = vec![0; 1 << 16];

@@ -4,18 +4,29 @@ use std::time::Duration;
 
 use hbp_lab::{Guest, Signal, config, guest, xl};
 
-#[test]
-#[ignore = "needs the lab"]
-fn the_machine_is_as_configured() {
-    let (config, guest) = (config(), guest());
-    assert!(xl("info xen_version").starts_with(&config.xen));
-    assert_eq!(xl("info nr_cpus"), config.cpus.to_string());
-    assert_eq!(guest.sh("nproc"), config.vcpus.to_string());
-    assert_eq!(guest.run("grep -qw pti /proc/cpuinfo").status == 0, config.kpti);
-    // KASLR can choose the link address, but hardly ever for both the virtual and the physical one.
-    let unmoved = guest.sh("grep -m1 ' _stext$' /proc/kallsyms").starts_with("ffffffff81000000")
-        && guest.sh("grep 'Kernel code' /proc/iomem").starts_with("01000000");
-    assert_eq!(unmoved, !config.kaslr);
+mod everywhere {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs the lab"]
+    fn the_machine_is_as_configured() {
+        let (config, guest) = (config(), guest());
+        assert!(xl("info xen_version").starts_with(&config.xen));
+        assert_eq!(xl("info nr_cpus"), config.cpus.to_string());
+        assert_eq!(guest.sh("nproc"), config.vcpus.to_string());
+        assert_eq!(
+            guest.run("grep -qw pti /proc/cpuinfo").status == 0,
+            config.kpti
+        );
+        // KASLR can choose the link address, but hardly ever for both the virtual and the physical one.
+        let unmoved = guest
+            .sh("grep -m1 ' _stext$' /proc/kallsyms")
+            .starts_with("ffffffff81000000")
+            && guest
+                .sh("grep 'Kernel code' /proc/iomem")
+                .starts_with("01000000");
+        assert_eq!(unmoved, !config.kaslr);
+    }
 }
 
 #[test]
@@ -24,7 +35,14 @@ fn commands_run_side_by_side_and_keep_their_streams_apart() {
     let guest = guest();
     let mut cat = guest.spawn("cat");
     let output = guest.run("seq 5000; echo oh >&2; exit 7");
-    assert_eq!((output.status, output.stdout.lines().count(), output.stderr.as_str()), (7, 5000, "oh\n"));
+    assert_eq!(
+        (
+            output.status,
+            output.stdout.lines().count(),
+            output.stderr.as_str()
+        ),
+        (7, 5000, "oh\n")
+    );
     cat.send_line("hello");
     assert_eq!(cat.read_line(), "hello");
     cat.signal(Signal::TERM);
@@ -42,4 +60,16 @@ fn a_second_guest_pauses_and_reboots() {
     xl("unpause second");
     second.reboot();
     assert_eq!(second.run("test -e /before").status, 1);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn every_byte_reaches_the_guest() {
+    let bytes = Vec::from_iter((0..=255).cycle().take(100_000));
+    std::fs::write("/tmp/bytes", &bytes).unwrap();
+    guest().try_put("/tmp/bytes", &bytes).unwrap();
+    assert_eq!(
+        guest().sh("md5sum /tmp/bytes"),
+        hbp_lab::sh("md5sum /tmp/bytes")
+    );
 }

@@ -26,7 +26,12 @@ struct Session {
 pub(crate) fn serve() -> Result<()> {
     let mut sessions = HashMap::<u32, Session>::new();
     send(0, Kind::Ready, &[]);
-    while let Some(Message { session: id, kind, data }) = Message::receive(&mut io::stdin().lock(), io::sink()) {
+    while let Some(Message {
+        session: id,
+        kind,
+        data,
+    }) = Message::receive(&mut io::stdin().lock(), io::sink())
+    {
         sessions.retain(|_, session| !session.reporter.is_finished());
         match (kind, sessions.get_mut(&id)) {
             (Kind::Spawn, _) => match spawn(id, OsStr::from_bytes(&data)) {
@@ -34,9 +39,17 @@ pub(crate) fn serve() -> Result<()> {
                 Err(error) => fail(id, &error),
             },
             (Kind::Stdin, Some(session)) if data.is_empty() => session.stdin = None,
-            (Kind::Stdin, Some(Session { stdin: Some(stdin), .. })) => _ = stdin.send(data),
+            (
+                Kind::Stdin,
+                Some(Session {
+                    stdin: Some(stdin), ..
+                }),
+            ) => _ = stdin.send(data),
             (Kind::Signal, Some(session)) => {
-                if let Some(signal) = data.first().and_then(|&raw| Signal::from_named_raw(raw.into())) {
+                if let Some(signal) = data
+                    .first()
+                    .and_then(|&raw| Signal::from_named_raw(raw.into()))
+                {
                     _ = kill_process_group(session.group, signal);
                 }
             }
@@ -59,22 +72,41 @@ fn spawn(id: u32, command: &OsStr) -> Result<Session> {
     let (stdin, chunks) = mpsc::channel::<Vec<u8>>();
     thread::spawn(move || chunks.iter().try_for_each(|chunk| input.write_all(&chunk)));
     let group = Pid::from_child(&child);
-    let reporter = thread::spawn(move || report(id, child).unwrap_or_else(|error| fail(id, &error)));
-    Ok(Session { group, stdin: Some(stdin), reporter })
+    let reporter =
+        thread::spawn(move || report(id, child).unwrap_or_else(|error| fail(id, &error)));
+    Ok(Session {
+        group,
+        stdin: Some(stdin),
+        reporter,
+    })
 }
 
 fn report(id: u32, mut child: Child) -> Result<()> {
     let exit = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
     let mut pipes = [
-        (Kind::Stdout, Pipe::new(child.stdout.take().context("no pipe")?)?),
-        (Kind::Stderr, Pipe::new(child.stderr.take().context("no pipe")?)?),
+        (
+            Kind::Stdout,
+            Pipe::new(child.stdout.take().context("no pipe")?)?,
+        ),
+        (
+            Kind::Stderr,
+            Pipe::new(child.stderr.take().context("no pipe")?)?,
+        ),
     ];
     loop {
-        let fds = pipes.iter().filter_map(|(_, pipe)| pipe.open_fd()).chain([exit.as_fd()]);
-        _ = poll(&mut Vec::from_iter(fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))), None);
+        let fds = pipes
+            .iter()
+            .filter_map(|(_, pipe)| pipe.open_fd())
+            .chain([exit.as_fd()]);
+        _ = poll(
+            &mut Vec::from_iter(fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))),
+            None,
+        );
         let status = child.try_wait()?;
         for (kind, pipe) in &mut pipes {
-            pipe.take().chunks(4096).for_each(|chunk| send(id, *kind, chunk));
+            pipe.take()
+                .chunks(4096)
+                .for_each(|chunk| send(id, *kind, chunk));
         }
         if let Some(status) = status {
             send(id, Kind::Exit, &[shell_status(status)]);
@@ -84,7 +116,11 @@ fn report(id: u32, mut child: Child) -> Result<()> {
 }
 
 fn fail(id: u32, error: &anyhow::Error) {
-    send(id, Kind::Stderr, format!("lab-agent: {error:#}\n").as_bytes());
+    send(
+        id,
+        Kind::Stderr,
+        format!("lab-agent: {error:#}\n").as_bytes(),
+    );
     send(id, Kind::Exit, &[126]);
 }
 

@@ -28,7 +28,11 @@ const LIVE_REFRESH_LIMIT: usize = 3 << 20;
 pub(crate) fn serve() -> Result<()> {
     let flags = OFlags::RDWR | OFlags::DIRECT | OFlags::CLOEXEC;
     let disk = File::from(rustix::fs::open("/dev/sda", flags, Mode::empty())?);
-    let mut agent = Agent { disk: &disk, guest_suspect: true, stale_in_guest: BTreeSet::new() };
+    let mut agent = Agent {
+        disk: &disk,
+        guest_suspect: true,
+        stale_in_guest: BTreeSet::new(),
+    };
     let mut done = 0;
     loop {
         let id = current_job(&disk)?;
@@ -58,8 +62,10 @@ impl Agent<'_> {
         let job: Job = loop {
             match inbox.receive()?.context("the job was cancelled")? {
                 (Letter::File(path), body) => {
-                    store(Path::new(&path), body.bytes()).with_context(|| format!("cannot store {path}"))?;
-                    self.stale_in_guest.extend(path.strip_prefix(paths::GUEST_ROOT).map(String::from));
+                    store(Path::new(&path), body.bytes())
+                        .with_context(|| format!("cannot store {path}"))?;
+                    self.stale_in_guest
+                        .extend(path.strip_prefix(paths::GUEST_ROOT).map(String::from));
                 }
                 (_, body) => break serde_json::from_slice(body.bytes())?,
             }
@@ -90,8 +96,11 @@ impl Agent<'_> {
             }
         }
         let stale = std::mem::take(&mut self.stale_in_guest);
-        if self.guest_suspect || !guest().responds_within(Duration::from_secs(3)) || !refresh_guest(&stale) {
-            outbox.send(Letter::Stderr, b"lab: booting the guest\n")?;
+        if self.guest_suspect
+            || !guest().responds_within(Duration::from_secs(3))
+            || !refresh_guest(&stale)
+        {
+            outbox.send(Letter::Booting, &[])?;
             self.guest_suspect = true;
             guest().destroy();
             Guest::builder(guest().name()).try_create_lasting()?;
@@ -101,12 +110,20 @@ impl Agent<'_> {
     }
 
     fn supervise(&mut self, id: u64, job: &Job, inbox: &mut Row, outbox: &mut Row) -> Result<u8> {
-        let Running { mut child, mut stdout, mut stderr, mut keyboard } = Running::start(job)?;
+        let Running {
+            mut child,
+            mut stdout,
+            mut stderr,
+            mut keyboard,
+        } = Running::start(job)?;
         let mut follow = || -> Result<Option<u8>> {
             for tick in 1.. {
                 thread::sleep(TICK);
                 let status = child.try_wait()?;
-                for (letter, bytes) in [(Letter::Stdout, stdout.take()), (Letter::Stderr, stderr.take())] {
+                for (letter, bytes) in [
+                    (Letter::Stdout, stdout.take()),
+                    (Letter::Stderr, stderr.take()),
+                ] {
                     if !bytes.is_empty() {
                         outbox.send(letter, &bytes)?;
                     }
@@ -149,14 +166,26 @@ impl Running {
             let master = pty::openpt(flags)?;
             pty::unlockpt(&master)?;
             let slave = pty::ioctl_tiocgptpeer(&master, flags)?;
-            command.arg("-c").stdin(slave.try_clone()?).stdout(slave.try_clone()?).stderr(slave);
+            command
+                .arg("-c")
+                .stdin(slave.try_clone()?)
+                .stdout(slave.try_clone()?)
+                .stderr(slave);
             (Pipe::new(master.try_clone()?)?, Some(File::from(master)))
         } else {
             let (output, writer) = io::pipe()?;
-            command.stdin(Stdio::null()).stdout(writer).stderr(error_writer);
+            command
+                .stdin(Stdio::null())
+                .stdout(writer)
+                .stderr(error_writer);
             (Pipe::new(output)?, None)
         };
-        Ok(Self { child: command.args(&job.argv).spawn()?, stdout, stderr: Pipe::new(errors)?, keyboard })
+        Ok(Self {
+            child: command.args(&job.argv).spawn()?,
+            stdout,
+            stderr: Pipe::new(errors)?,
+            keyboard,
+        })
     }
 }
 
@@ -186,24 +215,37 @@ fn refresh_guest(stale: &BTreeSet<String>) -> bool {
         return false;
     };
     files.iter().map(|(_, bytes)| bytes.len()).sum::<usize>() <= LIVE_REFRESH_LIMIT
-        && files.iter().all(|(path, bytes)| guest().try_put(path, bytes).is_ok())
+        && files
+            .iter()
+            .all(|(path, bytes)| guest().try_put(path, bytes).is_ok())
 }
 
 fn store(path: &Path, bytes: &[u8]) -> Result<()> {
     fs::create_dir_all(path.parent().context("no directory")?)?;
     // A running program cannot be overwritten, but it can be unlinked.
     _ = fs::remove_file(path);
-    Ok(File::options().write(true).create_new(true).mode(0o755).open(path)?.write_all(bytes)?)
+    Ok(File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o755)
+        .open(path)?
+        .write_all(bytes)?)
 }
 
 fn send_tree(index: usize, root: &Path, inside: &Path, outbox: &mut Row) -> Result<()> {
+    if root.is_file() {
+        return outbox.send(Letter::Fetched(index, String::new()), &fs::read(root)?);
+    }
     for entry in fs::read_dir(root.join(inside))? {
         let entry = entry?;
         let (path, kind) = (inside.join(entry.file_name()), entry.file_type()?);
         if kind.is_dir() {
             send_tree(index, root, &path, outbox)?;
         } else if kind.is_file() {
-            outbox.send(Letter::Fetched(index, path.display().to_string()), &fs::read(entry.path())?)?;
+            outbox.send(
+                Letter::Fetched(index, path.display().to_string()),
+                &fs::read(entry.path())?,
+            )?;
         }
     }
     Ok(())

@@ -28,7 +28,9 @@ fn main() -> Result<ExitCode> {
 
 fn run(guest: &str, command: &str) -> Result<ExitCode> {
     // The host's time limit bounds the whole job.
-    let mut process = Guest::named(guest).spawn(command).within(Duration::from_secs(1 << 30));
+    let mut process = Guest::named(guest)
+        .spawn(command)
+        .within(Duration::from_secs(1 << 30));
     process.close_stdin();
     while let Ok(line) = process.try_read_line() {
         println!("{line}");

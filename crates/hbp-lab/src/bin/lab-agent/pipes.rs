@@ -24,7 +24,10 @@ impl Pipe {
     /// What has arrived.
     pub(crate) fn take(&mut self) -> Vec<u8> {
         let mut bytes = Vec::new();
-        self.ended |= (&self.file).take(CAPACITY).read_to_end(&mut bytes).is_ok_and(|read| read == 0);
+        self.ended |= (&self.file)
+            .take(CAPACITY)
+            .read_to_end(&mut bytes)
+            .is_ok_and(|read| read == 0);
         bytes
     }
 

@@ -42,14 +42,18 @@ fn serve(session: u32, client: &UnixStream, consoles: &Consoles) -> Result<()> {
     }
     let still_running = lock(&console.state).clients.remove(&session).is_some();
     if still_running {
-        Message::new(session, Kind::Signal, [Signal::KILL.as_raw() as u8]).send(&*lock(&console.input))?;
+        Message::new(session, Kind::Signal, [Signal::KILL.as_raw() as u8])
+            .send(&*lock(&console.input))?;
     }
     Ok(())
 }
 
 fn console_of(name: &str, consoles: &Consoles) -> Result<Arc<Console>> {
     let mut consoles = lock(consoles);
-    if let Some(console) = consoles.get(name).filter(|console| !lock(&console.state).closed) {
+    if let Some(console) = consoles
+        .get(name)
+        .filter(|console| !lock(&console.state).closed)
+    {
         return Ok(console.clone());
     }
     let console = Console::open(name)?;
@@ -73,11 +77,20 @@ struct State {
 impl Console {
     fn open(name: &str) -> Result<Arc<Self>> {
         let id = Guest::named(name).try_id()?;
-        let path = hbp_lab::run(&format!("xenstore-read /local/domain/{id}/console/tty")).into_text()?;
-        let tty = File::from(rustix::fs::open(path, OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty())?);
+        let path =
+            hbp_lab::run(&format!("xenstore-read /local/domain/{id}/console/tty")).into_text()?;
+        let tty = File::from(rustix::fs::open(
+            path,
+            OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?);
         let log = File::create(format!("{}/{name}.log", paths::CONSOLES))?;
         let input = Mutex::new(tty.try_clone()?);
-        let console = Arc::new(Self { input, state: Mutex::default(), changed: Condvar::new() });
+        let console = Arc::new(Self {
+            input,
+            state: Mutex::default(),
+            changed: Condvar::new(),
+        });
         let reader = console.clone();
         thread::spawn(move || reader.deliver(BufReader::new(tty), &log));
         Ok(console)
@@ -85,7 +98,9 @@ impl Console {
 
     /// Waits for the guest's agent: until it has made the console raw, input would be mangled.
     fn join(&self, session: u32, client: UnixStream) -> Result<()> {
-        let state = self.changed.wait_while(lock(&self.state), |state| !state.ready && !state.closed);
+        let state = self
+            .changed
+            .wait_while(lock(&self.state), |state| !state.ready && !state.closed);
         let mut state = state.unwrap_or_else(PoisonError::into_inner);
         ensure!(!state.closed, "the guest is gone");
         state.clients.insert(session, client);

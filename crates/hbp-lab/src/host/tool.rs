@@ -1,0 +1,118 @@
+use std::ffi::OsStr;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+const LIMIT: Duration = Duration::from_secs(3600);
+const TIMED_OUT: i32 = 124;
+
+/// Reports a step on standard error, with the seconds since the first one.
+pub fn progress(step: impl std::fmt::Display) {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    eprintln!("[{:>4}s] {step}", START.elapsed().as_secs());
+}
+
+/// Insists on programs, each given with the Debian package that has it.
+pub fn require(programs: &[(&str, &str)]) -> Result<()> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let found =
+        |program| std::env::split_paths(&path).any(|directory| directory.join(program).is_file());
+    let missing = Vec::from_iter(
+        programs
+            .iter()
+            .filter(|(program, _)| !found(program))
+            .map(|&(_, package)| package),
+    );
+    ensure!(
+        missing.is_empty(),
+        "the lab lacks host packages: run `sudo apt-get install {}`",
+        missing.join(" ")
+    );
+    Ok(())
+}
+
+/// A program of the host. It and its children end at a time limit, or with the thread that started it.
+pub struct Tool {
+    name: String,
+    command: Command,
+}
+
+impl Tool {
+    /// A program that may take an hour.
+    pub fn new(program: impl AsRef<OsStr>) -> Self {
+        Self::within(program, LIMIT)
+    }
+
+    /// A program that may take `limit`.
+    pub fn within(program: impl AsRef<OsStr>, limit: Duration) -> Self {
+        let mut command = Command::new("setpriv");
+        // `timeout` leads a new process group, and passes the signal on to all of it.
+        command
+            .args(["--pdeathsig", "TERM", "timeout", "--kill-after=5"])
+            .arg(limit.as_secs().to_string());
+        command.arg(&program).stdin(Stdio::null());
+        Self {
+            name: program.as_ref().to_string_lossy().into_owned(),
+            command,
+        }
+    }
+
+    /// Adds an argument.
+    pub fn arg(self, arg: impl AsRef<OsStr>) -> Self {
+        self.args([arg])
+    }
+
+    /// Adds arguments.
+    pub fn args(mut self, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
+        self.command.args(args);
+        self
+    }
+
+    /// Sets an environment variable.
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.command.env(name, value);
+        self
+    }
+
+    /// Sets its working directory.
+    pub fn dir(mut self, directory: impl AsRef<Path>) -> Self {
+        self.command.current_dir(directory);
+        self
+    }
+
+    /// The command, for a caller that handles its streams and status.
+    pub fn into_command(self) -> Command {
+        self.command
+    }
+
+    /// Runs it, and returns its standard output. A failure carries the end of its standard error.
+    pub fn bytes(mut self) -> Result<Vec<u8>> {
+        let output = self
+            .command
+            .output()
+            .context("cannot run setpriv, of the package util-linux")?;
+        ensure!(
+            output.status.code() != Some(TIMED_OUT),
+            "{} ran out of time",
+            self.name
+        );
+        let errors = String::from_utf8_lossy(&output.stderr);
+        let lines = Vec::from_iter(errors.lines());
+        let tail = lines[lines.len().saturating_sub(30)..].join("\n");
+        ensure!(
+            output.status.success(),
+            "{} failed ({})\n{tail}",
+            self.name,
+            output.status
+        );
+        Ok(output.stdout)
+    }
+
+    /// As [`bytes`](Self::bytes), as text.
+    pub fn run(self) -> Result<String> {
+        Ok(String::from_utf8_lossy(&self.bytes()?).into_owned())
+    }
+}

@@ -1,0 +1,100 @@
+//! The emulator, built from Debian's source: the packaged one has a debugger that slows it, and a fault.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use hbp_lab::host::{Suite, Tool, cached, fingerprint, progress};
+use hbp_lab::{Config, mailbox};
+
+const FEATURES: &str = "--enable-x86-64 --enable-vmx=2 --enable-avx --enable-evex --enable-cet \
+    --enable-protection-keys --enable-smp --enable-pci --enable-long-phy-address --enable-all-optimizations \
+    --with-nogui --disable-docbook --disable-readline";
+const COMPILER_FLAGS: &str = "-O2 -fno-pie -fno-stack-protector -fcf-protection=none";
+
+/// File, old text, new text.
+const EDITS: [(&str, &str, &str); 3] = [
+    // A guest that was entered with interrupts off was never interrupted, so a spinning vCPU hung its CPU.
+    (
+        "cpu/vmx.cc",
+        "in_vmx_guest = true;",
+        "in_vmx_guest = true; handleInterruptMaskChange();",
+    ),
+    // An idle machine skips to its next timer, with one CPU and with several.
+    (
+        "cpu/event.cc",
+        "BX_TICKN(10);",
+        "BX_TICKN(bx_pc_system.getNumCpuTicksLeftNextEvent());",
+    ),
+    (
+        "main.cc",
+        "if (n == 0) n = quantum;",
+        "static unsigned idle; idle = n ? 0 : idle + 1; if (n == 0) n = quantum; \
+         if (idle > 64) { idle = 0; BX_TICKN(bx_pc_system.getNumCpuTicksLeftNextEvent()); }",
+    ),
+];
+
+/// The emulator's path, after building it if need be.
+pub(crate) fn program() -> Result<PathBuf> {
+    let name = format!("bochs-{}", fingerprint((FEATURES, COMPILER_FLAGS, EDITS)));
+    Ok(cached(&name, build)?.join("bochs"))
+}
+
+fn build(directory: &Path) -> Result<()> {
+    let source = directory.join("source");
+    Suite::Trixie.source("bochs", &source)?;
+    progress("building Bochs, once: a few minutes");
+    for (file, old, new) in EDITS {
+        let text = fs::read_to_string(source.join(file))?;
+        ensure!(
+            text.matches(old).count() == 1,
+            "Bochs has changed: {file} should have `{old}` once"
+        );
+        fs::write(source.join(file), text.replace(old, new))?;
+    }
+    let configure = Tool::new("./configure")
+        .args(FEATURES.split_whitespace())
+        .dir(&source);
+    configure
+        .env("CFLAGS", "-O2")
+        .env("CXXFLAGS", COMPILER_FLAGS)
+        .env("LDFLAGS", "-no-pie")
+        .run()?;
+    let jobs = std::thread::available_parallelism()?;
+    Tool::new("make")
+        .args([&format!("-j{jobs}"), "bochs"])
+        .dir(&source)
+        .run()?;
+    fs::rename(source.join("bochs"), directory.join("bochs"))?;
+    progress("built Bochs");
+    Ok(fs::remove_dir_all(source)?)
+}
+
+/// Bochs's configuration, for a directory that holds `boot.iso` and `mailbox`.
+pub(crate) fn settings(config: &Config) -> Result<String> {
+    let firmware = Suite::Trixie
+        .unpack(&["bochsbios", "vgabios"])?
+        .join("usr/share");
+    let (firmware, cpus, cylinders) = (firmware.display(), config.cpus, mailbox::CYLINDERS);
+    // On the Haswell model, a guest dies as soon as altp2m is turned on.
+    Ok(format!(
+        r#"memory: guest=1536, host=1536
+cpu: model=corei7_ivy_bridge_3770k, count={cpus}, ips=200000000, reset_on_triple_fault=0, ignore_bad_msrs=1
+romimage: file="{firmware}/bochs/BIOS-bochs-latest", options=fastboot
+vgaromimage: file="{firmware}/vgabios/vgabios.bin"
+display_library: nogui
+vga: update_freq=1, realtime=0
+clock: sync=none, time0=utc
+pci: enabled=1, chipset=i440fx
+ata0-master: type=disk, path=mailbox, mode=flat, cylinders={cylinders}, heads=16, spt=63
+ata1-master: type=cdrom, path=boot.iso, status=inserted
+boot: cdrom
+com1: enabled=1, mode=file, dev=serial.log
+speaker: enabled=0
+log: bochs.log
+panic: action=fatal
+error: action=ignore
+info: action=ignore
+"#
+    ))
+}

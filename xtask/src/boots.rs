@@ -1,0 +1,90 @@
+//! Which lab tests run in which boot. A pattern is any part of `PACKAGE/BINARY::MODULE::TEST`.
+
+use anyhow::Result;
+use hbp_lab::Config;
+
+/// One lab of `cargo xtask test`. It is booted only if it has tests.
+pub(crate) struct Boot {
+    pub(crate) name: &'static str,
+    /// It may take long, to build a hypervisor, say.
+    pub(crate) config: fn() -> Result<Config>,
+    /// Tests that need this boot, and so stay out of the plain one.
+    only: &'static [&'static str],
+    /// Tests that run here as well as in the plain boot.
+    also: &'static [&'static str],
+}
+
+/// The first is the plain boot, which runs every test that no other boot has for itself.
+pub(crate) const BOOTS: &[Boot] = &[
+    Boot {
+        name: "plain",
+        config: || Ok(Config::default()),
+        only: &[],
+        also: &[],
+    },
+    Boot {
+        name: "hardened",
+        config: || {
+            Ok(Config {
+                xen: "4.17".into(),
+                kaslr: true,
+                kpti: true,
+                ..Config::default()
+            })
+        },
+        only: &["::hardened::"],
+        also: &["::everywhere::", "::both_releases::"],
+    },
+    Boot {
+        name: "smp",
+        config: || {
+            Ok(Config {
+                vcpus: 2,
+                cpus: 2,
+                ..Config::default()
+            })
+        },
+        only: &["::smp::"],
+        also: &["::everywhere::"],
+    },
+    Boot {
+        name: "misconfigured",
+        config: || {
+            Ok(Config {
+                xen_args: "altp2m=0".into(),
+                ..Config::default()
+            })
+        },
+        only: &["::misconfigured::"],
+        also: &[],
+    },
+];
+
+impl Boot {
+    pub(crate) fn runs(&self, test: &str) -> bool {
+        let any = |patterns: &[&str]| patterns.iter().any(|pattern| test.contains(pattern));
+        let plain = self.name == BOOTS[0].name;
+        any(self.only) || ((plain || any(self.also)) && !BOOTS.iter().any(|boot| any(boot.only)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_module_name_chooses_the_boots() {
+        let boots = |test| {
+            Vec::from_iter(
+                BOOTS
+                    .iter()
+                    .filter(|boot| boot.runs(test))
+                    .map(|boot| boot.name),
+            )
+        };
+        assert_eq!(boots("a/lab::traps::fire"), ["plain"]);
+        assert_eq!(boots("a/lab::traps::smp::race"), ["smp"]);
+        assert_eq!(boots("a/lab::both_releases::attach"), ["plain", "hardened"]);
+        assert_eq!(boots("a/lab::everywhere::smp::race"), ["smp"]);
+    }
+}

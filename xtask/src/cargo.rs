@@ -1,0 +1,174 @@
+//! Builds the workspace's programs and tests, and says where each belongs in the lab.
+
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use anyhow::{Context, Result, ensure};
+use hbp_lab::host::{Tool, workspace};
+use hbp_lab::paths;
+use serde::Deserialize;
+
+use crate::files::Files;
+
+/// Packages whose programs run in guests. All others run in dom0.
+const GUEST_PACKAGES: [&str; 2] = ["hbp-lab-guest", "hbp-workload"];
+const AGENT: &str = "lab-agent";
+
+/// An executable that Cargo has built.
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) struct Artifact {
+    pub(crate) executable: PathBuf,
+    manifest_path: PathBuf,
+    target: Target,
+    profile: Profile,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct Target {
+    name: String,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct Profile {
+    test: bool,
+}
+
+impl Artifact {
+    pub(crate) fn package_dir(&self) -> &Path {
+        self.manifest_path.parent().unwrap_or(workspace())
+    }
+
+    /// `PACKAGE/TARGET`.
+    pub(crate) fn label(&self) -> String {
+        format!("{}/{}", self.package(), self.target.name)
+    }
+
+    pub(crate) fn is_test(&self) -> bool {
+        self.profile.test
+    }
+
+    pub(crate) fn is_lab_test(&self) -> bool {
+        self.is_test() && self.target.name.starts_with("lab")
+    }
+
+    fn package(&self) -> &str {
+        self.package_dir()
+            .file_name()
+            .and_then(|name| name.to_str())
+            .unwrap_or("")
+    }
+}
+
+/// Which programs to build and carry in.
+#[derive(clap::Args, Default)]
+pub(crate) struct Selection {
+    /// Leave out hbp, hbp-bare, hbp-workload and the examples
+    #[arg(long)]
+    no_hbp: bool,
+    /// Also build this package's programs and examples
+    #[arg(long, short, value_name = "PACKAGE")]
+    package: Vec<String>,
+    /// Optimise dom0's programs, the tests and hbp-workload, for measuring
+    #[arg(long)]
+    release: bool,
+}
+
+impl Selection {
+    pub(crate) fn build_programs(&self) -> Result<Vec<Artifact>> {
+        // The release profile would strip the symbols that tests set breakpoints on.
+        let mut built = cargo(&["build", "-p", "hbp-lab", "-p", "hbp-lab-guest", "--bins"])?;
+        let standard = ["hbp", "hbp-cli", "hbp-bare", "hbp-bench", "hbp-workload"].into_iter();
+        let present =
+            standard.filter(|name| !self.no_hbp && workspace().join("crates").join(name).exists());
+        let packages = Vec::from_iter(
+            present
+                .chain(self.package.iter().map(String::as_str))
+                .flat_map(|p| ["-p", p]),
+        );
+        if !packages.is_empty() {
+            built.extend(cargo(
+                &[
+                    &["build", "--bins", "--examples", self.profile()],
+                    &packages[..],
+                ]
+                .concat(),
+            )?);
+        }
+        Ok(built)
+    }
+
+    pub(crate) fn build_lab_tests(&self, package: &str) -> Result<Vec<Artifact>> {
+        cargo(&["build", "-p", package, "--test", "lab*", self.profile()])
+    }
+
+    fn profile(&self) -> &'static str {
+        if self.release {
+            "--profile=release"
+        } else {
+            "--profile=dev"
+        }
+    }
+}
+
+/// Runs Cargo in the workspace.
+pub(crate) fn tool() -> Tool {
+    // These describe xtask, and build scripts that watch them would run again.
+    let own = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    let own =
+        own.filter(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"));
+    let cargo = std::env::var_os("CARGO").unwrap_or("cargo".into());
+    Tool::new("env")
+        .args(own.map(|name| format!("--unset={name}")))
+        .arg(cargo)
+        .dir(workspace())
+}
+
+pub(crate) fn cargo(args: &[&str]) -> Result<Vec<Artifact>> {
+    let mut command = tool()
+        .args(args)
+        .arg("--message-format=json-render-diagnostics")
+        .into_command();
+    let output = command.stderr(Stdio::inherit()).output()?;
+    ensure!(output.status.success(), "`cargo {}` failed", args.join(" "));
+    Ok(output
+        .stdout
+        .split(|&byte| byte == b'\n')
+        .filter_map(|line| serde_json::from_slice(line).ok())
+        .collect())
+}
+
+pub(crate) fn agent(built: &[Artifact]) -> Result<&Path> {
+    let agent = built
+        .iter()
+        .find(|artifact| artifact.target.name == AGENT && !artifact.is_test());
+    Ok(&agent.context("lab-agent was not built")?.executable)
+}
+
+/// The programs among `built`, at their places in dom0.
+pub(crate) fn programs(built: &[Artifact]) -> Result<Files> {
+    let mut files = Files::default();
+    let guest_bin = format!("{}/bin", paths::GUEST_ROOT);
+    for program in built
+        .iter()
+        .filter(|artifact| !artifact.is_test() && artifact.package() != "xtask")
+    {
+        let in_guest = GUEST_PACKAGES.contains(&program.package()) || program.target.name == AGENT;
+        files.copy_into(
+            if in_guest {
+                &guest_bin
+            } else {
+                paths::PROGRAMS
+            },
+            &program.executable,
+        )?;
+    }
+    Ok(files)
+}
+
+pub(crate) fn has_library(package: &str) -> bool {
+    workspace()
+        .join("crates")
+        .join(package)
+        .join("src/lib.rs")
+        .exists()
+}

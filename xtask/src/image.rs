@@ -1,0 +1,256 @@
+//! What the lab boots: a CD with Xen and dom0, and the guests' images.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use hbp_lab::host::{Kernel, Suite, Tool, require};
+use hbp_lab::{Config, paths};
+
+use crate::files::Files;
+
+const XEN_ARGS: &str = "console=com1 com1=115200,8n1 dom0_mem=640M dom0_max_vcpus=1 altp2m=1 hap_1gb=0 hap_2mb=0 \
+    spec-ctrl=no xpti=no pv-l1tf=no bootscrub=0 smt=1 no-real-mode noreboot";
+const DOM0_ARGS: &str =
+    "console=hvc0 quiet mitigations=off cryptomgr.notests nomodeset rootfstype=ramfs";
+const DOM0_MODULES: [&str; 6] = [
+    "xen-privcmd",
+    "xen-evtchn",
+    "xen-gntdev",
+    "xenfs",
+    "sd_mod",
+    "ata_piix",
+];
+const XEN_TOOLS: [&str; 7] = [
+    "xl",
+    "xenstored",
+    "xenconsoled",
+    "xen-init-dom0",
+    "xen-access",
+    "xen-hvmctx",
+    "xenctx",
+];
+const LIBRARIES: &str = "/lib/x86_64-linux-gnu";
+const LOADER: &str = "ld-linux-x86-64.so.2";
+
+/// Names all missing host packages at once, before any long step.
+pub(crate) fn require_tools() -> Result<()> {
+    let same = ["xorriso", "zstd", "g++", "make"].map(|name| (name, name));
+    require(
+        &[
+            &same[..],
+            &[
+                ("readelf", "binutils"),
+                ("xz", "xz-utils"),
+                ("apt-get", "apt"),
+            ],
+        ]
+        .concat(),
+    )
+}
+
+/// The packages that one release's lab is made of.
+pub(crate) struct Packages {
+    suite: Suite,
+    kernel: Kernel,
+    xen: PathBuf,
+    /// Always the newest, so that it runs the programs of as many hosts as it can.
+    userland: PathBuf,
+    syslinux: PathBuf,
+}
+
+impl Packages {
+    pub(crate) fn fetch(config: &Config) -> Result<Self> {
+        let suite = Suite::of_xen(&config.xen)?;
+        let (hypervisor, tools) = (
+            format!("xen-hypervisor-{}-amd64", config.xen),
+            format!("xen-utils-{}", config.xen),
+        );
+        Ok(Self {
+            suite,
+            kernel: suite.kernel()?,
+            xen: suite.unpack_with_dependencies(
+                &[&hypervisor, &tools, "xenstore-utils"],
+                &["lib", "zlib"],
+            )?,
+            userland: Suite::Trixie.unpack(&["libc6", "libgcc-s1", "busybox-static"])?,
+            syslinux: Suite::Trixie
+                .unpack(&["isolinux", "syslinux-common"])?
+                .join("usr/lib"),
+        })
+    }
+
+    /// Writes `boot.iso` in `directory`.
+    pub(crate) fn write_cd(&self, config: &Config, agent: &Path, directory: &Path) -> Result<()> {
+        let cd = directory.join("cd");
+        fs::create_dir(&cd)?;
+        fs::copy(
+            self.syslinux.join("ISOLINUX/isolinux.bin"),
+            cd.join("isolinux.bin"),
+        )?;
+        for module in ["ldlinux.c32", "libcom32.c32", "mboot.c32"] {
+            fs::copy(
+                self.syslinux.join("syslinux/modules/bios").join(module),
+                cd.join(module),
+            )?;
+        }
+        let packaged = self.xen.join(format!("boot/xen-{}-amd64.gz", config.xen));
+        let xen = Tool::new("gzip")
+            .arg("-dcf")
+            .arg(config.xen_image.as_ref().unwrap_or(&packaged));
+        fs::write(cd.join("xen"), xen.bytes()?)?;
+        fs::copy(&self.kernel.elf, cd.join("vmlinux"))?;
+        fs::write(cd.join("initrd"), self.dom0(config, agent)?.initramfs("")?)?;
+        let line = format!(
+            "/xen {XEN_ARGS} {} --- /vmlinux {DOM0_ARGS} --- /initrd",
+            config.xen_args
+        );
+        fs::write(
+            cd.join("isolinux.cfg"),
+            format!("default xen\nlabel xen\nkernel mboot.c32\nappend {line}\n"),
+        )?;
+        let options = "-as mkisofs -quiet -o boot.iso -b isolinux.bin -no-emul-boot -boot-load-size 4 -boot-info-table";
+        Tool::new("xorriso")
+            .args(options.split(' '))
+            .arg("cd")
+            .dir(directory)
+            .run()?;
+        Ok(fs::remove_dir_all(cd)?)
+    }
+
+    /// Adds Debian's files to the guest's files in `files`, and then the images that hold them all.
+    pub(crate) fn add_guest(
+        &self,
+        config: &Config,
+        files: &mut Files,
+        scratch: &Path,
+    ) -> Result<()> {
+        let root = paths::GUEST_ROOT;
+        self.add_userland(files, root)?;
+        files.add(format!("{root}/init"), include_str!("../lab/guest-init.sh"));
+        files.add(
+            format!("{root}/lib/modules/dummy.ko"),
+            self.kernel.module("dummy")?,
+        );
+        let initramfs = files.initramfs(root)?;
+        if config.kaslr {
+            files.add(paths::GUEST_GRUB, self.grub(config, &initramfs, scratch)?);
+        }
+        files.add(paths::GUEST_INITRD, initramfs);
+        Ok(())
+    }
+
+    fn dom0(&self, config: &Config, agent: &Path) -> Result<Files> {
+        let mut files = Files::default();
+        self.add_userland(&mut files, "")?;
+        files.add("/init", include_str!("../lab/dom0-init.sh"));
+        files.add("/etc/xen/xl.conf", "");
+        files.add(paths::CONFIG, serde_json::to_vec(config)?);
+        files.copy(paths::GUEST_KERNEL, &self.kernel.elf)?;
+        files.copy("/bin/lab-agent", agent)?;
+        let own = XEN_TOOLS.map(|tool| format!("usr/lib/xen-{}/bin/{tool}", self.suite.xen()));
+        for tool in own
+            .into_iter()
+            .chain(["read", "write", "ls"].map(|verb| format!("usr/bin/xenstore-{verb}")))
+        {
+            let tool = self.xen.join(tool);
+            files.copy_into("/bin", &tool)?;
+            self.add_libraries_of(&tool, &mut files)?;
+        }
+        let mut modules = Vec::new();
+        DOM0_MODULES
+            .into_iter()
+            .try_for_each(|name| self.add_module(name, &mut modules))?;
+        for (order, (name, bytes)) in modules.into_iter().enumerate() {
+            files.add(format!("/lib/modules/{order:02}-{name}.ko"), bytes);
+        }
+        Ok(files)
+    }
+
+    fn add_userland(&self, files: &mut Files, root: &str) -> Result<()> {
+        files.copy(
+            &format!("{root}/bin/busybox"),
+            &self.userland.join("usr/bin/busybox"),
+        )?;
+        files.copy(&format!("{root}/lib64/{LOADER}"), &self.library(LOADER)?)?;
+        for name in ["libc.so.6", "libm.so.6", "libgcc_s.so.1"] {
+            files.copy(&format!("{root}{LIBRARIES}/{name}"), &self.library(name)?)?;
+        }
+        files.add(
+            format!("{root}/etc/passwd"),
+            "root:x:0:0::/root:/bin/sh\nuser:x:1000:1000::/tmp:/bin/sh\n",
+        );
+        files.add(format!("{root}/etc/group"), "root:x:0:\nuser:x:1000:\n");
+        Ok(())
+    }
+
+    fn library(&self, name: &str) -> Result<PathBuf> {
+        let roots = [
+            self.userland.join("usr"),
+            self.xen.join("usr"),
+            self.xen.clone(),
+        ];
+        let mut places = roots
+            .into_iter()
+            .map(|root| root.join(&LIBRARIES[1..]).join(name));
+        places
+            .find(|path| path.exists())
+            .with_context(|| format!("no package has {name}"))
+    }
+
+    fn add_libraries_of(&self, program: &Path, files: &mut Files) -> Result<()> {
+        let dynamic = Tool::new("readelf").arg("--dynamic").arg(program).run()?;
+        let needed = dynamic.lines().filter(|line| line.contains("(NEEDED)"));
+        for name in needed.filter_map(|line| line.split(['[', ']']).nth(1)) {
+            let path = format!("{LIBRARIES}/{name}");
+            if name != LOADER && !files.0.contains_key(&path) {
+                let library = self.library(name)?;
+                files.copy(&path, &library)?;
+                self.add_libraries_of(&library, files)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Appends a module after those that it depends on.
+    fn add_module(&self, name: &str, modules: &mut Vec<(String, Vec<u8>)>) -> Result<()> {
+        if modules.iter().all(|(added, _)| added != name) {
+            let bytes = self.kernel.module(name)?;
+            let depends = bytes
+                .split(|&byte| byte == 0)
+                .find_map(|entry| entry.strip_prefix(b"depends="));
+            for dependency in str::from_utf8(depends.unwrap_or_default())?.split_terminator(',') {
+                self.add_module(dependency, modules)?;
+            }
+            modules.push((name.into(), bytes));
+        }
+        Ok(())
+    }
+
+    /// Only the bzImage's own decompressor moves the kernel, and a PVH guest reaches it only through GRUB.
+    fn grub(&self, config: &Config, initramfs: &[u8], scratch: &Path) -> Result<Vec<u8>> {
+        let grub = Suite::Trixie
+            .unpack_with_dependencies(&["grub-xen-bin", "grub-common"], &["lib", "zlib"])?;
+        let mut disk = Files::default();
+        disk.copy("/vmlinuz", &self.kernel.bz_image)?;
+        disk.add("/initrd", initramfs);
+        fs::write(scratch.join("memdisk"), disk.initramfs("")?)?;
+        let script = format!(
+            "linux (memdisk)/vmlinuz {}\ninitrd (memdisk)/initrd\nboot\n",
+            config.kernel_args()
+        );
+        fs::write(scratch.join("grub.cfg"), script)?;
+        let libraries = grub.join("usr").join(&LIBRARIES[1..]);
+        Tool::new(libraries.join(LOADER))
+            .arg("--library-path")
+            .args([
+                libraries,
+                grub.join("usr/bin/grub-mkimage"),
+                "-d".into(),
+                grub.join("usr/lib/grub/i386-xen_pvh"),
+            ])
+            .args("-O i386-xen_pvh -p / -m memdisk -c grub.cfg memdisk newc linux boot".split(' '))
+            .dir(scratch)
+            .bytes()
+    }
+}

@@ -1,0 +1,169 @@
+//! `cargo xtask test`: the host's tests, and then the lab's, two boots at a time.
+
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use clap::builder::PossibleValuesParser;
+use hbp_lab::host::{Tool, progress};
+
+use crate::boots::{BOOTS, Boot};
+use crate::cargo::{self, Artifact};
+use crate::files::Files;
+use crate::machine::Machine;
+use crate::suite::{self, LabTest, Tally};
+use crate::{bochs, image};
+
+const LABS_AT_ONCE: usize = 2;
+/// For a lab test, and for a binary of host tests.
+const TEST_LIMIT: Duration = Duration::from_secs(900);
+
+#[derive(clap::Args)]
+pub(crate) struct Test {
+    /// Run only these parts: the host's tests, all the lab's, or one boot's
+    #[arg(long, value_delimiter = ',', value_name = "PART", value_parser = parts())]
+    only: Vec<String>,
+    /// Run only this package's tests
+    #[arg(long, short)]
+    package: Option<String>,
+    /// Run only the tests whose names contain one of these
+    filter: Vec<String>,
+}
+
+fn parts() -> PossibleValuesParser {
+    PossibleValuesParser::new(
+        ["host", "lab"]
+            .into_iter()
+            .chain(BOOTS.iter().map(|boot| boot.name)),
+    )
+}
+
+impl Test {
+    pub(crate) fn run(self) -> Result<ExitCode> {
+        let boots = Vec::from_iter(
+            BOOTS
+                .iter()
+                .filter(|boot| self.wants("lab") || self.wants(boot.name)),
+        );
+        if !boots.is_empty() {
+            image::require_tools()?;
+            // An error shows again when a lab is opened.
+            thread::spawn(bochs::program);
+        }
+        let scope = self
+            .package
+            .as_ref()
+            .map_or("--workspace".into(), |package| {
+                format!("--package={package}")
+            });
+        let mut built = cargo::cargo(&["build", &scope, "--bins", "--examples", "--tests"])?;
+        let tally = Tally::default();
+        if self.wants("host") {
+            self.run_on_host(&built, &scope, &tally)?;
+        }
+        let mut tests = suite::list(&built)?;
+        tests.retain(|test| test.matches(&self.filter));
+        if self.package.is_some() && !boots.is_empty() && !tests.is_empty() {
+            built.extend(cargo::Selection::default().build_programs()?);
+        }
+        let next = AtomicUsize::new(0);
+        let work = || {
+            while let Some(boot) = boots.get(next.fetch_add(1, Ordering::Relaxed)) {
+                let own =
+                    Vec::from_iter(tests.iter().filter(|test| boot.runs(&test.id())).cloned());
+                if let Err(error) = run_boot(boot, &own, &built, &tally) {
+                    tally.fail(
+                        format!("[{}] the lab of {} tests", boot.name, own.len()),
+                        &format!("{error:#}"),
+                    );
+                }
+            }
+        };
+        thread::scope(|scope| (0..LABS_AT_ONCE).for_each(|_| _ = scope.spawn(work)));
+        Ok(tally.conclude())
+    }
+
+    fn wants(&self, part: &str) -> bool {
+        self.only.is_empty() || self.only.iter().any(|only| only == part)
+    }
+
+    fn run_on_host(&self, built: &[Artifact], scope: &str, tally: &Tally) -> Result<()> {
+        progress("running the host's tests");
+        for binary in built.iter().filter(|artifact| artifact.is_test()) {
+            let directory = binary.package_dir();
+            let tool = Tool::within(&binary.executable, TEST_LIMIT)
+                .dir(directory)
+                .env("CARGO_MANIFEST_DIR", directory);
+            let tool = tool
+                .args((!binary.is_lab_test()).then_some("--include-ignored"))
+                .args(&self.filter);
+            run_harness(&binary.label(), tool, tally)?;
+        }
+        let has_library = self
+            .package
+            .as_ref()
+            .is_none_or(|package| cargo::has_library(package));
+        if has_library {
+            run_harness(
+                "documentation",
+                cargo::tool()
+                    .args(["test", "--doc", scope, "--"])
+                    .args(&self.filter),
+                tally,
+            )?;
+        }
+        Ok(())
+    }
+}
+
+fn run_boot(boot: &Boot, tests: &[LabTest], built: &[Artifact], tally: &Tally) -> Result<()> {
+    if !tests.is_empty() {
+        progress(format_args!("[{}] {} tests", boot.name, tests.len()));
+        let mut files = Files::default();
+        suite::carry(tests, &mut files)?;
+        let mut machine = Machine::open(&(boot.config)()?, None, built, files)?;
+        let options = suite::Options {
+            boot: Some(boot.name),
+            limit: TEST_LIMIT,
+            fresh_guest: false,
+        };
+        suite::run(&mut machine, tests, &options, tally);
+        progress(format_args!("[{}] done", boot.name));
+    }
+    Ok(())
+}
+
+/// Runs something that prints as Rust's test harness does, and counts its results.
+fn run_harness(label: &str, tool: Tool, tally: &Tally) -> Result<()> {
+    let started = Instant::now();
+    let output = tool.into_command().output()?;
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    let count = |line: &str| {
+        line.strip_prefix("test result: ")?
+            .split(' ')
+            .nth(1)?
+            .parse::<usize>()
+            .ok()
+    };
+    let passed = text.lines().filter_map(count).sum();
+    tally.pass(passed);
+    if !output.status.success() {
+        let failed = text
+            .lines()
+            .filter_map(|line| line.strip_prefix("test ")?.strip_suffix(" ... FAILED"));
+        let mut names = failed.map(|name| format!("{label}::{name}"));
+        tally.fail(
+            names.next().unwrap_or(label.into()),
+            &format!("{text}It ended with {}.", output.status),
+        );
+        names.for_each(|name| tally.fail(name, ""));
+    } else if passed > 0 {
+        println!(
+            "ok      {label}: {passed} tests ({:.1} s)",
+            started.elapsed().as_secs_f32()
+        );
+    }
+    Ok(())
+}
