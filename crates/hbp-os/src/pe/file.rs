@@ -28,17 +28,8 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Contents> {
             "not a whole 64-bit PE file (it ends inside a section)",
         ));
     }
-    let mut read = |address: u32, buffer: &mut [u8]| {
-        let part = image.section(address.into()).and_then(|section| {
-            let data = &bytes[section.file_offset as usize..][..section.file_size as usize];
-            data.get((address - section.address) as usize..)?
-                .get(..buffer.len())
-        });
-        buffer.copy_from_slice(part.ok_or_else(|| invalid("a table lies outside its sections"))?);
-        Ok(())
-    };
     let exports = image
-        .exports(&mut read)
+        .exports(&mut reader(&image, bytes))
         .map_err(|error| invalid(error.cause()))?;
     let mut table = TableBuilder::default();
     for export in &exports {
@@ -62,4 +53,19 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Contents> {
         table: table.finish(),
         segments,
     })
+}
+
+/// Reads a file as if it were mapped.
+pub(crate) fn reader(image: &Image, bytes: &[u8]) -> impl FnMut(u32, &mut [u8]) -> Result<()> {
+    move |address, buffer| {
+        let part = image.section(address.into()).and_then(|section| {
+            let data = bytes
+                .get(section.file_offset as usize..)?
+                .get(..section.file_size as usize)?;
+            data.get((address - section.address) as usize..)?
+                .get(..buffer.len())
+        });
+        buffer.copy_from_slice(part.ok_or_else(|| invalid("a table lies outside its sections"))?);
+        Ok(())
+    }
 }

@@ -6,6 +6,8 @@ mod isf;
 mod pdb;
 mod structures;
 mod system_map;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::path::Path;
