@@ -14,6 +14,9 @@ pub fn detect(
     vcpus: &[Registers],
     profile: Option<&Profile>,
 ) -> Result<Arc<dyn Os>> {
+    if let Some(os) = crate::linux::detect(memory, vcpus, profile)? {
+        return Ok(os);
+    }
     if let Some(os) = crate::windows::detect(memory, vcpus, profile)? {
         return Ok(os);
     }

@@ -1,8 +1,10 @@
 //! What guest operating systems keep where: symbols, types, processes and their life cycle.
 
+mod bytes;
 mod detect;
 mod elf;
 mod executable;
+mod linux;
 mod os;
 mod pattern;
 mod pe;

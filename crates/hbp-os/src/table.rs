@@ -168,6 +168,21 @@ impl SymbolTable {
         }
     }
 
+    /// Keeps globs from matching these names, and addresses from being shown by them.
+    pub(crate) fn demote(&mut self, names: impl IntoIterator<Item = impl AsRef<str>>) {
+        for name in names {
+            let found = self.named(name.as_ref()).next();
+            if let Some(index) = found.filter(|&i| self.entries[i].class == Class::Function) {
+                self.entries[index].class = Class::Code;
+            }
+        }
+    }
+
+    /// Every name and its address, in order of address.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&str, u64)> {
+        self.entries.iter().map(|e| (self.name(e), e.address))
+    }
+
     /// The names worth suggesting.
     fn names(&self) -> impl Iterator<Item = &str> {
         let usable = |entry: &&Entry| !matches!(entry.class, Class::Code | Class::Freed);

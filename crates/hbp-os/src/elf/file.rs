@@ -3,11 +3,9 @@
 use hbp_core::Result;
 use object::read::elf::{ElfFile64, Sym};
 use object::{Architecture, LittleEndian as LE, Object};
-use rustc_hash::FxHashSet;
 
 use crate::Family;
 use crate::executable::{Contents, invalid};
-use crate::table::{Class, TableBuilder};
 
 pub(crate) fn parse(bytes: &[u8]) -> Result<Contents> {
     let damaged = |error| invalid(format!("not a whole 64-bit ELF file ({error})"));
@@ -28,33 +26,12 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Contents> {
         .iter()
         .map(|symbol| (symbol, symbol.name(LE, full.strings()), false));
 
-    let (mut table, mut current, mut old) = (TableBuilder::default(), FxHashSet::default(), vec![]);
-    for (symbol, name, is_old) in dynamic.chain(full) {
-        let (Some(class), Ok(name)) = (super::class(symbol), name) else {
-            continue;
-        };
-        let address = symbol.st_value(LE).wrapping_sub(origin);
-        let in_code = segments
-            .iter()
-            .any(|s| s.executable && address.wrapping_sub(s.address) < s.file_size);
-        let class = if in_code { class } else { Class::Data };
-        if is_old {
-            old.push((name, address, symbol.st_size(LE), class));
-        } else {
-            current.insert(name);
-            table.push(name, address, symbol.st_size(LE), class);
-        }
-    }
-    // A name means its default version. An older one often just calls that, and would hit twice.
-    for (name, address, size, class) in old {
-        if !current.contains(name) {
-            table.push(name, address, size, class);
-        }
-    }
+    let named = dynamic.chain(full);
+    let named = named.filter_map(|(symbol, name, is_old)| Some((symbol, name.ok()?, is_old)));
     Ok(Contents {
         family: Family::Linux,
         build: file.build_id().map_err(damaged)?.unwrap_or(&[]).to_vec(),
-        table: table.finish(),
+        table: super::table(named, origin, &segments),
         segments,
     })
 }

@@ -1,0 +1,212 @@
+//! The build id and dynamic symbols of an ELF file that a guest has mapped. Section headers are not
+//! mapped, so everything is found from the program headers, as the dynamic linker finds it.
+
+use hbp_core::{Error, ErrorKind, Gva, Result};
+use object::LittleEndian as LE;
+use object::elf::{self, FileHeader64, ProgramHeader64, Sym64};
+use object::pod::{from_bytes, slice_from_all_bytes};
+
+use crate::bytes::{string_at, u32_at, u64_at};
+use crate::executable::Segment;
+use crate::table::SymbolTable;
+
+pub(crate) const SYMBOL_SIZE: usize = size_of::<Sym64<LE>>();
+/// The most bytes that the names of one file's symbols may take.
+pub(crate) const NAMES_LIMIT: usize = 8 << 20;
+const SYMBOL_LIMIT: usize = 1 << 17;
+const NAME_LIMIT: usize = 4096;
+const HEADER_LIMIT: usize = 128;
+const NOTES_LIMIT: u64 = 4096;
+const DYNAMIC_LIMIT: u64 = 16 << 10;
+const BUILD_ID_LIMIT: usize = 64;
+
+const NT_GNU_BUILD_ID: u32 = 3;
+const DT_HASH: u64 = 4;
+const DT_STRTAB: u64 = 5;
+const DT_SYMTAB: u64 = 6;
+const DT_STRSZ: u64 = 10;
+const DT_GNU_HASH: u64 = 0x6fff_fef5;
+const DT_VERSYM: u64 = 0x6fff_fff0;
+
+/// A file of which some pages may be absent.
+pub(crate) trait FileBytes {
+    fn bytes(&mut self, offset: u64, length: usize) -> Result<Vec<u8>>;
+}
+
+pub(crate) struct Loaded {
+    headers: Vec<ProgramHeader64<LE>>,
+    origin: u64,
+    pub(crate) segments: Vec<Segment>,
+}
+
+impl Loaded {
+    pub(crate) fn read(file: &mut dyn FileBytes) -> Result<Self> {
+        let start = file.bytes(0, size_of::<FileHeader64<LE>>())?;
+        let header = from_bytes::<FileHeader64<LE>>(&start).ok();
+        let Some((header, _)) = header.filter(|_| start.starts_with(b"\x7fELF\x02\x01")) else {
+            return Err(Error::new(ErrorKind::Unsupported, "not a 64-bit ELF file"));
+        };
+        let count = usize::from(u16::from_le_bytes([start[56], start[57]])).min(HEADER_LIMIT);
+        let bytes = file.bytes(
+            header.e_phoff.get(LE),
+            count * size_of::<ProgramHeader64<LE>>(),
+        )?;
+        let headers = slice_from_all_bytes(&bytes).unwrap_or_default().to_vec();
+        let (origin, segments) =
+            super::segments(&headers).ok_or_else(|| damaged("program headers"))?;
+        Ok(Self {
+            headers,
+            origin,
+            segments,
+        })
+    }
+
+    /// Empty if the file has none.
+    pub(crate) fn build_id(&self, file: &mut dyn FileBytes) -> Result<Vec<u8>> {
+        for header in self
+            .headers
+            .iter()
+            .filter(|h| h.p_type.get(LE) == elf::PT_NOTE)
+        {
+            let size = header.p_filesz.get(LE).min(NOTES_LIMIT) as usize;
+            let notes = file.bytes(header.p_offset.get(LE), size)?;
+            let alignment = if header.p_align.get(LE) == 8 { 8 } else { 4 };
+            if let Some(id) = build_id_in(&notes, alignment) {
+                return Ok(id[..id.len().min(BUILD_ID_LIMIT)].to_vec());
+            }
+        }
+        Ok(Vec::new())
+    }
+
+    /// The exported symbols, counted from `base`, where the file's first byte is mapped.
+    pub(crate) fn dynamic_symbols(
+        &self,
+        file: &mut dyn FileBytes,
+        base: Gva,
+    ) -> Result<SymbolTable> {
+        let header = self
+            .headers
+            .iter()
+            .find(|h| h.p_type.get(LE) == elf::PT_DYNAMIC);
+        let header = header.ok_or_else(|| {
+            Error::new(
+                ErrorKind::NotFound,
+                "a static program has no symbols in memory",
+            )
+            .cure("name a copy of it on this machine, as FILE:symbol")
+        })?;
+        let size = header.p_filesz.get(LE).min(DYNAMIC_LIMIT) as usize;
+        let dynamic = file.bytes(header.p_offset.get(LE), size)?;
+        let value = |wanted| {
+            let entries = dynamic
+                .chunks(16)
+                .map_while(|entry| u64_at(entry, 0).zip(u64_at(entry, 8)));
+            entries
+                .take_while(|entry| entry.0 != 0)
+                .find(|entry| entry.0 == wanted)
+                .map(|entry| entry.1)
+        };
+        // In the process's own copy, glibc has already added the base to these.
+        let place = |tag| {
+            let address = value(tag)?;
+            let from = |start| super::file_offset(&self.segments, address.wrapping_sub(start));
+            from(self.origin).or_else(|| from(base.0))
+        };
+        let count = match (place(DT_HASH), place(DT_GNU_HASH)) {
+            (_, Some(table)) => count_by_gnu_hash(file, table)?,
+            (Some(table), None) => word(file, table.wrapping_add(4))?,
+            (None, None) => return Err(damaged("dynamic entries")),
+        };
+        let (Some(symbols), Some(names), Some(names_size)) =
+            (place(DT_SYMTAB), place(DT_STRTAB), value(DT_STRSZ))
+        else {
+            return Err(damaged("dynamic entries"));
+        };
+        if count > SYMBOL_LIMIT || names_size > NAMES_LIMIT as u64 {
+            return Err(too_many());
+        }
+        let symbols = file.bytes(symbols, count * SYMBOL_SIZE)?;
+        let names = file.bytes(names, names_size as usize)?;
+        let versions = place(DT_VERSYM)
+            .map(|at| file.bytes(at, 2 * count))
+            .transpose()?
+            .unwrap_or_default();
+        let named = symbols_in(&symbols)
+            .iter()
+            .enumerate()
+            .map(|(index, symbol)| {
+                let is_old = versions
+                    .get(2 * index + 1)
+                    .is_some_and(|high| high & 0x80 != 0);
+                (
+                    symbol,
+                    string_at(&names, symbol.st_name.get(LE), NAME_LIMIT),
+                    is_old,
+                )
+            });
+        // Names can overlap, and so add up to far more than their table.
+        if named.clone().map(|(_, name, _)| name.len()).sum::<usize>() > NAMES_LIMIT {
+            return Err(too_many());
+        }
+        Ok(super::table(named, self.origin, &self.segments))
+    }
+}
+
+pub(crate) fn symbols_in(bytes: &[u8]) -> &[Sym64<LE>] {
+    slice_from_all_bytes(bytes).unwrap_or_default()
+}
+
+fn build_id_in(mut notes: &[u8], alignment: usize) -> Option<&[u8]> {
+    loop {
+        let (name_size, size) = (u32_at(notes, 0)? as usize, u32_at(notes, 4)? as usize);
+        let start = (12 + name_size).next_multiple_of(alignment);
+        if u32_at(notes, 8)? == NT_GNU_BUILD_ID && notes.get(12..12 + name_size)? == b"GNU\0" {
+            return notes.get(start..start + size);
+        }
+        notes = notes.get((start + size).next_multiple_of(alignment)..)?;
+    }
+}
+
+/// A GNU hash table does not state the count: the last symbol ends the chain that starts last.
+fn count_by_gnu_hash(file: &mut dyn FileBytes, table: u64) -> Result<usize> {
+    let at = |offset: usize| table.wrapping_add(offset as u64);
+    let (buckets, first, filter) = (word(file, at(0))?, word(file, at(4))?, word(file, at(8))?);
+    if buckets > SYMBOL_LIMIT {
+        return Err(too_many());
+    }
+    let starts = file.bytes(at(16 + 8 * filter), 4 * buckets)?;
+    let last_start = starts
+        .chunks(4)
+        .filter_map(|start| u32_at(start, 0))
+        .max()
+        .unwrap_or(0) as usize;
+    if last_start < first {
+        return Ok(first);
+    }
+    for index in last_start..SYMBOL_LIMIT {
+        if word(file, at(16 + 8 * filter + 4 * (buckets + index - first)))? & 1 != 0 {
+            return Ok(index + 1);
+        }
+    }
+    Err(too_many())
+}
+
+fn word(file: &mut dyn FileBytes, offset: u64) -> Result<usize> {
+    Ok(u32_at(&file.bytes(offset, 4)?, 0).unwrap_or(0) as usize)
+}
+
+fn damaged(part: &str) -> Error {
+    Error::new(
+        ErrorKind::BadGuestData,
+        format!("the file in the guest has damaged {part}"),
+    )
+}
+
+fn too_many() -> Error {
+    let cause = format!(
+        "more than {SYMBOL_LIMIT} symbols or {} MiB of names",
+        NAMES_LIMIT >> 20
+    );
+    Error::new(ErrorKind::BadGuestData, cause)
+        .cure("name a copy of the file on this machine, as FILE:symbol")
+}

@@ -1,0 +1,75 @@
+//! The kernel functions that mark the steps in a process's life.
+//!
+//! Each is called from another source file, so the compiler has not inlined it.
+
+use hbp_core::{Error, ErrorKind, GuestMemory, Gva, Registers, Result};
+
+use super::Linux;
+use super::areas::VM_EXEC;
+use crate::{Hook, Lifecycle, Os, Task};
+
+/// The functions that can serve, best first.
+fn functions(hook: Hook) -> &'static [&'static str] {
+    match hook {
+        Hook::Spawn => &["wake_up_new_task"],
+        Hook::Replace => &["begin_new_exec", "flush_old_exec"],
+        Hook::Execute => &["finalize_exec", "start_thread"],
+        // `mmap` and `mprotect` both call it, once the area is in place.
+        Hook::Map => &["perf_event_mmap"],
+        Hook::Exit => &["acct_collect", "taskstats_exit", "do_exit"],
+    }
+}
+
+impl Linux {
+    pub(super) fn hook_function(&self, hook: Hook) -> Result<(&'static str, Gva)> {
+        let located = |&name: &&'static str| Some((name, self.symbols.address(name)?));
+        functions(hook).iter().find_map(located).ok_or_else(|| {
+            let names = functions(hook).join(" or ");
+            let cause = format!("processes cannot be followed: the kernel has no function {names}");
+            Error::new(ErrorKind::Unsupported, cause).cure("trace without choosing a process")
+        })
+    }
+
+    pub(super) fn step(
+        &self,
+        memory: &mut dyn GuestMemory,
+        hook: Hook,
+        registers: &Registers,
+    ) -> Result<Option<Lifecycle>> {
+        let first = Gva(registers.rdi);
+        Ok(match hook {
+            Hook::Spawn => Some(Lifecycle::Spawned(Task(first))),
+            Hook::Replace => {
+                let mm = self.follow(memory, first, "linux_binprm", "mm")?;
+                Some(Lifecycle::Replacing(self.roots_of(memory, mm)?))
+            }
+            Hook::Execute => Some(Lifecycle::Executed),
+            Hook::Map => {
+                let flags = self.follow(memory, first, "vm_area_struct", "vm_flags")?;
+                let is_code = flags.0 & VM_EXEC != 0
+                    && self.follow(memory, first, "vm_area_struct", "vm_file")?.0 != 0;
+                is_code.then_some(Lifecycle::Mapped)
+            }
+            Hook::Exit => Some(self.exiting(memory, registers)?),
+        })
+    }
+
+    fn exiting(&self, memory: &mut dyn GuestMemory, registers: &Registers) -> Result<Lifecycle> {
+        let (status, group_dead) = (registers.rdi as u32, registers.rsi as u32 != 0);
+        let (last, status) = match self.hook_function(Hook::Exit)?.0 {
+            "acct_collect" => (group_dead, status),
+            "taskstats_exit" => {
+                let code = Gva(registers.rdi) + self.types.offset("task_struct", "exit_code")?;
+                (group_dead, self.kernel.u32(memory, code)?)
+            }
+            // The last resort: two threads that get here at the same moment both see the other.
+            _ => {
+                let task = self.current_task(memory, registers)?;
+                let signal = self.follow(memory, task.0, "task_struct", "signal")?;
+                let live = signal + self.types.offset("signal_struct", "live")?;
+                (self.kernel.u32(memory, live)? == 1, status)
+            }
+        };
+        Ok(Lifecycle::Exiting { last, status })
+    }
+}

@@ -1,0 +1,261 @@
+//! The programs and libraries that a process has mapped, and their symbols.
+
+use hbp_core::{
+    AddressSpace, Error, ErrorKind, Gpa, GuestMemory, Gva, PAGE_SIZE, Result, printable,
+};
+use rustc_hash::FxHashMap;
+
+use super::Linux;
+use super::areas::Area;
+use crate::bytes::if_present;
+use crate::elf::loaded::{FileBytes, Loaded};
+use crate::executable::Segment;
+use crate::{Executable, Family, Symbol, Task};
+
+const NAME_LIMIT: usize = 255;
+/// How many files with code a process may have mapped, and how many areas of each are used.
+const FILE_LIMIT: usize = 4096;
+const AREA_LIMIT: usize = 64;
+/// How much of each function is compared when a file has no build id.
+const COMPARED: u64 = 256;
+
+/// A file of which a process has mapped code.
+struct MappedFile {
+    name: String,
+    space: AddressSpace,
+    code: Area,
+    areas: Vec<Area>,
+}
+
+/// Reads a mapped file from the page cache, or else through the process's page tables.
+struct Reader<'a> {
+    linux: &'a Linux,
+    memory: &'a mut dyn GuestMemory,
+    file: &'a MappedFile,
+}
+
+impl Linux {
+    pub(super) fn library_symbols(
+        &self,
+        memory: &mut dyn GuestMemory,
+        task: Task,
+        module: &str,
+        pattern: &str,
+    ) -> Result<Option<Vec<Symbol>>> {
+        let files = self.mapped_files(memory, task)?;
+        let exact = files.iter().find(|file| file.name == module);
+        let Some(file) =
+            exact.or_else(|| files.iter().find(|file| is_version_of(&file.name, module)))
+        else {
+            return Ok(None);
+        };
+        let mut reader = Reader {
+            linux: self,
+            memory,
+            file,
+        };
+        let mut read = || {
+            let loaded = Loaded::read(&mut reader)?;
+            let base = file.base(&loaded.segments)?;
+            Ok((loaded.dynamic_symbols(&mut reader, base)?, base))
+        };
+        let (table, base) = read().map_err(|error: Error| error.context(&file.name))?;
+        table.select(pattern, base, &file.name).map(Some)
+    }
+
+    pub(super) fn executable_symbols(
+        &self,
+        memory: &mut dyn GuestMemory,
+        task: Task,
+        ours: &Executable,
+        pattern: &str,
+    ) -> Result<Option<Vec<Symbol>>> {
+        let contents = ours.contents();
+        if contents.family != Family::Linux {
+            let cause = format!(
+                "{} is not an ELF file, and the guest runs Linux",
+                ours.name()
+            );
+            return Err(crate::executable::invalid(cause));
+        }
+        let mut refusal = None;
+        for file in &self.mapped_files(memory, task)? {
+            // A build id finds the file under any name.
+            let is_namesake = file.name == ours.name();
+            if !is_namesake && contents.build.is_empty() {
+                continue;
+            }
+            match (Reader {
+                linux: self,
+                memory,
+                file,
+            })
+            .check_build(ours, pattern)
+            {
+                Ok(()) => {
+                    return ours
+                        .locate(pattern, file.base(&contents.segments)?)
+                        .map(Some);
+                }
+                Err(error) if is_namesake => refusal = Some(error.context(&file.name)),
+                Err(_) => {}
+            }
+        }
+        refusal.map_or(Ok(None), Err)
+    }
+
+    fn mapped_files(&self, memory: &mut dyn GuestMemory, task: Task) -> Result<Vec<MappedFile>> {
+        let Some(mm) = self.mm(memory, task)? else {
+            return Ok(Vec::new());
+        };
+        let space = self.kernel.space.with_root(self.roots_of(memory, mm)?[0]);
+        let dentry = self.types.offset("file", "f_path")? + self.types.offset("path", "dentry")?;
+        let name = self.types.offset("dentry", "d_name")? + self.types.offset("qstr", "name")?;
+        let areas = self.file_areas(memory, mm)?;
+        let (mut files, mut places) = (Vec::new(), FxHashMap::default());
+        for &code in areas.iter().filter(|area| area.executable) {
+            if files.len() < FILE_LIMIT && !places.contains_key(&code.file) {
+                places.insert(code.file, files.len());
+                let dentry = self.kernel.pointer(memory, code.file + dentry)?;
+                let name = self.kernel.pointer(memory, dentry + name)?;
+                let name = printable(&self.kernel.space.read_until_nul(memory, name, NAME_LIMIT)?);
+                files.push(MappedFile {
+                    name,
+                    space,
+                    code,
+                    areas: Vec::new(),
+                });
+            }
+        }
+        for area in areas {
+            let file = places.get(&area.file).map(|&place| &mut files[place]);
+            if let Some(file) = file.filter(|file| file.areas.len() < AREA_LIMIT) {
+                file.areas.push(area);
+            }
+        }
+        Ok(files)
+    }
+}
+
+impl MappedFile {
+    /// Where the file's first byte is mapped, which is what ASLR chose.
+    fn base(&self, segments: &[Segment]) -> Result<Gva> {
+        let offset = self.code.file_offset;
+        let is_shown = |segment: &&Segment| {
+            let first = Gva(segment.file_offset).page().0;
+            segment.executable
+                && (first..segment.file_offset.saturating_add(segment.file_size)).contains(&offset)
+        };
+        let segment = segments.iter().find(is_shown).ok_or_else(|| {
+            Error::new(
+                ErrorKind::BadGuestData,
+                "the process has not mapped the file as its headers ask",
+            )
+        })?;
+        Ok(self.code.start - offset + segment.file_offset - segment.address)
+    }
+}
+
+impl Reader<'_> {
+    fn check_build(&mut self, ours: &Executable, pattern: &str) -> Result<()> {
+        let (contents, loaded) = (ours.contents(), Loaded::read(self)?);
+        let theirs = loaded.build_id(self)?;
+        let is_same = theirs == contents.build
+            && (!theirs.is_empty()
+                || (loaded.segments == contents.segments && self.has_code(ours, pattern)?));
+        if is_same {
+            return Ok(());
+        }
+        let [theirs, ours] = [&theirs, &contents.build].map(|id| match id.is_empty() {
+            true => "no build id".to_owned(),
+            false => id
+                .iter()
+                .fold("build id ".into(), |text, byte| format!("{text}{byte:02x}")),
+        });
+        let cause =
+            format!("the guest's file ({theirs}) is another build than the one here ({ours})");
+        Err(Error::new(ErrorKind::InvalidInput, cause).cure("copy the file out of the guest"))
+    }
+
+    /// Whether the functions that fit `pattern` start in the guest's file as they do in ours.
+    fn has_code(&mut self, ours: &Executable, pattern: &str) -> Result<bool> {
+        for symbol in ours
+            .locate(pattern, Gva(0))?
+            .iter()
+            .filter(|symbol| symbol.is_code)
+        {
+            let offset = crate::elf::file_offset(&ours.contents().segments, symbol.address.0);
+            let Some((offset, code)) = offset.and_then(|at| Some((at, ours.bytes_from(at)?)))
+            else {
+                continue;
+            };
+            let code = &code[..code.len().min(symbol.size.min(COMPARED) as usize)];
+            if if_present(self.bytes(offset, code.len()))?.is_some_and(|theirs| theirs != code) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn physical(&mut self, offset: u64) -> Result<Gpa> {
+        if let Some(cache) = &self.linux.page_cache {
+            let index = offset / PAGE_SIZE as u64;
+            let frame = cache.frame(self.memory, &self.linux.kernel, self.file.code.file, index);
+            if let Some(frame) = if_present(frame)?.flatten() {
+                return Ok(frame.at(Gpa(offset).offset()));
+            }
+        }
+        for area in &self.file.areas {
+            let within = offset.wrapping_sub(area.file_offset);
+            if within < area.size
+                && let Some(mapping) = self
+                    .memory
+                    .walk(self.file.space, area.start + within)?
+                    .mapping
+            {
+                return Ok(mapping.gpa);
+            }
+        }
+        let cause =
+            format!("the page at offset {offset:#x} of the file is not in the guest's memory yet");
+        Err(Error::new(ErrorKind::Unreadable, cause).cure("try again once the process has used it"))
+    }
+}
+
+impl FileBytes for Reader<'_> {
+    fn bytes(&mut self, offset: u64, length: usize) -> Result<Vec<u8>> {
+        let (mut bytes, mut done) = (vec![0; length], 0);
+        while done < length {
+            let at = self.physical(offset.wrapping_add(done as u64))?;
+            let end = length.min(done + at.left_in_page());
+            self.memory.read(at, &mut bytes[done..end])?;
+            done = end;
+        }
+        Ok(bytes)
+    }
+}
+
+/// Whether `name` is `short` with a suffix or a version: `libc.so.6` or `libc-2.31.so` for `libc`.
+fn is_version_of(name: &str, short: &str) -> bool {
+    let rest = name.strip_prefix(short).unwrap_or_default();
+    matches!(rest.as_bytes(), [b'.', ..] | [b'-', b'0'..=b'9', ..])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_version_of;
+
+    #[test]
+    fn a_library_answers_to_its_name_without_the_version() {
+        for (name, short) in [
+            ("libc.so.6", "libc"),
+            ("libc-2.31.so", "libc"),
+            ("libz.so.1.3", "libz.so.1"),
+        ] {
+            assert!(is_version_of(name, short), "{name}");
+        }
+        for name in ["libcrypt.so.1", "libc-client.so", "libm.so.6"] {
+            assert!(!is_version_of(name, "libc"), "{name}");
+        }
+    }
+}

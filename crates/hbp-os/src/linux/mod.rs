@@ -1,0 +1,197 @@
+//! Linux on x86-64, from the kallsyms and BTF in its own memory.
+
+mod areas;
+mod banner;
+mod btf;
+mod current;
+mod find;
+mod hooks;
+mod image;
+mod kallsyms;
+mod kernel;
+mod mapped;
+mod modules;
+mod page_cache;
+mod profiled;
+mod symbols;
+mod tasks;
+mod types;
+
+use std::ops::Range;
+
+use hbp_core::{AddressSpace, GuestMemory, Gva, Registers, Result, Root};
+
+pub(crate) use self::find::detect;
+use crate::{
+    Convention, Executable, Family, Hook, Lifecycle, Os, Process, Signature, Symbol, Task, TaskIds,
+};
+
+/// The bit of CR3 that picks the user half of a pair of KPTI roots.
+const KPTI_USER_BIT: u64 = 1 << 12;
+/// The bits of CR3 that hold the PCID, the address-masking mode and the no-flush flag.
+const CR3_FLAGS: u64 = 0xfff | 7 << 61;
+const USUAL_STACK_SIZE: u64 = 16 << 10;
+
+/// One boot of Linux. A part that could not be found holds the error to give when it is asked for.
+struct Linux {
+    identity: String,
+    kpti: bool,
+    kernel: kernel::Kernel,
+    symbols: symbols::KernelSymbols,
+    types: types::Types,
+    current: Result<current::CurrentTasks>,
+    layout: Result<tasks::TaskLayout>,
+    page_cache: Option<page_cache::PageCache>,
+}
+
+impl Linux {
+    /// The pointer in `field` of the `structure` at `address`.
+    fn follow(
+        &self,
+        memory: &mut dyn GuestMemory,
+        address: Gva,
+        structure: &str,
+        field: &str,
+    ) -> Result<Gva> {
+        self.kernel
+            .pointer(memory, address + self.types.offset(structure, field)?)
+    }
+
+    /// The one or two roots of an `mm_struct`.
+    fn roots_of(&self, memory: &mut dyn GuestMemory, mm: Gva) -> Result<Vec<Root>> {
+        let table = self.follow(memory, mm, "mm_struct", "pgd")?;
+        let table = self.kernel.physical(memory, table)?.0;
+        let user = self.kpti.then_some(table | KPTI_USER_BIT);
+        Ok(std::iter::once(table)
+            .chain(user)
+            .map(Root::from_cr3)
+            .collect())
+    }
+
+    /// The first task's stack is as large as any other, and KASAN doubles them.
+    fn stack_size(&self) -> u64 {
+        let size = |name| {
+            let bound = |side| self.symbols.address(&format!("__{side}_{name}"));
+            bound("end")?.0.checked_sub(bound("start")?.0)
+        };
+        let size = size("init_stack").or_else(|| size("init_task"));
+        size.filter(|&size| size == 2 * USUAL_STACK_SIZE)
+            .unwrap_or(USUAL_STACK_SIZE)
+    }
+}
+
+impl Os for Linux {
+    fn family(&self) -> Family {
+        Family::Linux
+    }
+
+    fn identity(&self) -> &str {
+        &self.identity
+    }
+
+    fn convention(&self) -> Convention {
+        Convention::SystemV
+    }
+
+    fn kernel_space(&self) -> AddressSpace {
+        self.kernel.space
+    }
+
+    fn ignored_root_bits(&self) -> u64 {
+        CR3_FLAGS | if self.kpti { KPTI_USER_BIT } else { 0 }
+    }
+
+    fn is_permanent(&self, address: Gva) -> bool {
+        self.symbols.is_permanent(address)
+    }
+
+    fn symbols(&self, pattern: &str) -> Result<Vec<Symbol>> {
+        self.symbols.select(pattern)
+    }
+
+    fn symbol_at(&self, address: Gva) -> Option<Symbol> {
+        self.symbols.containing(address)
+    }
+
+    fn module_symbols(
+        &self,
+        memory: &mut dyn GuestMemory,
+        task: Option<Task>,
+        module: &str,
+        pattern: &str,
+    ) -> Result<Option<Vec<Symbol>>> {
+        if let Some(task) = task
+            && let Some(symbols) = self.library_symbols(memory, task, module, pattern)?
+        {
+            return Ok(Some(symbols));
+        }
+        self.kernel_module_symbols(memory, module, pattern)
+    }
+
+    fn file_symbols(
+        &self,
+        memory: &mut dyn GuestMemory,
+        task: Task,
+        file: &Executable,
+        pattern: &str,
+    ) -> Result<Option<Vec<Symbol>>> {
+        self.executable_symbols(memory, task, file, pattern)
+    }
+
+    fn signature(&self, function: &str) -> Option<Signature> {
+        self.types.btf()?.signature(function)
+    }
+
+    fn field_offset(&self, structure: &str, field: &str) -> Result<u64> {
+        self.types.offset(structure, field)
+    }
+
+    fn current_task(&self, memory: &mut dyn GuestMemory, registers: &Registers) -> Result<Task> {
+        self.current
+            .as_ref()
+            .map_err(Clone::clone)?
+            .read(memory, registers)
+    }
+
+    fn ids(&self, memory: &mut dyn GuestMemory, task: Task) -> Result<TaskIds> {
+        self.task_ids(memory, task)
+    }
+
+    fn process(&self, memory: &mut dyn GuestMemory, task: Task) -> Result<Process> {
+        self.describe(memory, task)
+    }
+
+    fn processes(&self, memory: &mut dyn GuestMemory) -> Result<Vec<Task>> {
+        self.leaders(memory)
+    }
+
+    fn threads(&self, memory: &mut dyn GuestMemory, task: Task) -> Result<Vec<Task>> {
+        self.living_threads(memory, task)
+    }
+
+    fn roots(&self, memory: &mut dyn GuestMemory, task: Task) -> Result<Vec<Root>> {
+        match self.mm(memory, task)? {
+            Some(mm) => self.roots_of(memory, mm),
+            None => Ok(Vec::new()),
+        }
+    }
+
+    fn kernel_stack(&self, memory: &mut dyn GuestMemory, task: Task) -> Result<Range<Gva>> {
+        let start = self.follow(memory, task.0, "task_struct", "stack")?;
+        // The stack of a thread that has ended is freed at once.
+        Ok(start..start + if start.0 == 0 { 0 } else { self.stack_size() })
+    }
+
+    fn hook_address(&self, hook: Hook) -> Result<Gva> {
+        Ok(self.hook_function(hook)?.1)
+    }
+
+    fn lifecycle(
+        &self,
+        memory: &mut dyn GuestMemory,
+        hook: Hook,
+        registers: &Registers,
+    ) -> Result<Option<Lifecycle>> {
+        self.step(memory, hook, registers)
+    }
+}

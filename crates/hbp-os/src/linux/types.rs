@@ -1,0 +1,75 @@
+//! The layout of kernel structures, from a profile or from the guest's BTF.
+
+use hbp_core::{Error, ErrorKind, GuestMemory, Result, printable};
+
+use super::btf::{self, Btf};
+use super::image::Image;
+use super::symbols::KernelSymbols;
+use crate::Profile;
+use crate::bytes::if_present;
+
+const CURE: &str = "pass the kernel's Volatility 3 ISF file with --profile";
+
+pub(super) struct Types {
+    profile: Option<Profile>,
+    /// The guest's own types, or why there are none.
+    btf: Result<Btf, &'static str>,
+}
+
+impl Types {
+    pub(super) fn read(
+        memory: &mut dyn GuestMemory,
+        image: &Image,
+        symbols: &KernelSymbols,
+        profile: Option<&Profile>,
+    ) -> Result<Self> {
+        let btf = match symbols
+            .address("__start_BTF")
+            .zip(symbols.address("__stop_BTF"))
+        {
+            Some((start, stop)) => match stop.0.wrapping_sub(start.0) {
+                size @ 1..=btf::SIZE_LIMIT => {
+                    if_present(image.read(memory, start.0, size as usize))?
+                        .and_then(Btf::parse)
+                        .ok_or("its BTF is damaged")
+                }
+                _ => Err("its BTF is empty or larger than 24 MiB"),
+            },
+            None => Err("it has no BTF (CONFIG_DEBUG_INFO_BTF)"),
+        };
+        let profile = profile.filter(|profile| profile.has_structures()).cloned();
+        Ok(Self { profile, btf })
+    }
+
+    pub(super) fn btf(&self) -> Option<&Btf> {
+        self.btf.as_ref().ok()
+    }
+
+    pub(super) fn offset(&self, structure: &str, field: &str) -> Result<u64> {
+        let from_profile = self
+            .profile
+            .as_ref()
+            .and_then(|p| p.field(structure, field));
+        let offset = from_profile.or_else(|| self.btf()?.field_offset(structure, field));
+        // Offsets are added to each other, and no structure comes near this size.
+        offset
+            .filter(|&offset| offset <= u32::MAX.into())
+            .ok_or_else(|| {
+                let [structure, field] = [structure, field].map(|name| printable(name.as_bytes()));
+                match (&self.profile, &self.btf) {
+                    (None, Err(why)) => {
+                        let cause = format!(
+                            "the kernel does not say where `{structure}.{field}` lies: {why}"
+                        );
+                        Error::new(ErrorKind::Unsupported, cause).cure(CURE)
+                    }
+                    _ => {
+                        let cause = format!(
+                            "the kernel has no field `{field}` in a structure `{structure}`"
+                        );
+                        Error::new(ErrorKind::NotFound, cause)
+                    }
+                }
+            })
+    }
+}
