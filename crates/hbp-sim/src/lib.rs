@@ -46,6 +46,7 @@ mod random;
 mod setup;
 mod snapshot;
 mod state;
+pub mod windows;
 
 pub use builder::Builder;
 pub use counts::Counts;

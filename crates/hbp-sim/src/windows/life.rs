@@ -1,0 +1,160 @@
+//! Making and ending processes and threads. Each step passes the kernel's function for it.
+
+use std::sync::atomic::Ordering;
+
+use hbp_core::{AddressSpace, Gva, Result, Root};
+
+use super::layout::*;
+use super::{Image, Module, Process, Thread, Windows};
+
+const STACK_SIZE: usize = 0x3000;
+const SHORT_NAME_LIMIT: usize = 14;
+const WAITING: u64 = 5;
+const TERMINATED: u64 = 4;
+
+impl Windows {
+    /// Has `parent` start a program, and returns the new process's first thread.
+    pub fn spawn(&self, parent: &Thread, program: &Image) -> Result<Thread> {
+        let (space, user_root) = (self.machine.new_space()?, self.shadow_space()?.root());
+        let mut process = self.new_process(&program.name, parent.pid(), space, user_root)?;
+        let images = [
+            self.map_image(&process, program)?,
+            self.map_image(&process, &self.ntdll)?,
+        ];
+        process.images = Some(images);
+        self.start_thread(parent, process)
+    }
+
+    /// Has a thread start another in its process.
+    pub fn spawn_thread(&self, parent: &Thread) -> Result<Thread> {
+        self.start_thread(parent, parent.process.clone())
+    }
+
+    /// Has a thread map a library. All processes share its pages and its address.
+    pub fn load_library(&self, thread: &Thread, image: &Image) -> Result<Module> {
+        let module = self.map_image(&thread.process, image)?;
+        let arguments = [thread.process.record.0, 0, module.base.0];
+        self.pass(thread, "DbgkMapViewOfSection", &arguments)?;
+        Ok(module)
+    }
+
+    /// Ends a thread. It and its process stay on the kernel's lists, as if a handle were open.
+    pub fn exit(&self, thread: &Thread, status: u32) -> Result<()> {
+        self.pass(thread, "PspExitThread", &[status.into()])?;
+        self.count_threads(&thread.process, -1)?;
+        self.set(thread.record + THREAD_STATE, TERMINATED)
+    }
+
+    pub(super) fn start_system(&self) -> Result<Thread> {
+        self.empty_list(self.kernel.symbol("PsActiveProcessHead")?)?;
+        let process =
+            self.new_process("System", 0, self.machine.kernel_space(), Root::default())?;
+        self.set(
+            self.kernel.symbol("PsInitialSystemProcess")?,
+            process.record.0,
+        )?;
+        let thread = self.new_thread(process)?;
+        self.insert(&thread)?;
+        Ok(thread)
+    }
+
+    fn new_process(
+        &self,
+        name: &str,
+        parent: u32,
+        space: AddressSpace,
+        user_root: Root,
+    ) -> Result<Process> {
+        let pid = self.next_id();
+        let path = self.named_record(0, &format!(r"\Device\HarddiskVolume3\{name}"))?;
+        let fields = [
+            // The low bits are the PCIDs of kernel and user mode.
+            (ROOT, space.root().table().0 | 2),
+            (USER_ROOT, user_root.table().0 | 1),
+            (PROCESS_ID, pid.into()),
+            (PARENT_ID, parent.into()),
+            (FULL_NAME, path.0),
+        ];
+        let record = self.record(PROCESS_SIZE, &fields)?;
+        self.put(
+            record + SHORT_NAME,
+            &name.as_bytes()[..name.len().min(SHORT_NAME_LIMIT)],
+        )?;
+        self.empty_list(record + THREAD_LIST)?;
+        self.append(
+            self.kernel.symbol("PsActiveProcessHead")?,
+            record + PROCESS_LINKS,
+        )?;
+        Ok(Process {
+            record,
+            pid,
+            space,
+            user_root,
+            images: None,
+        })
+    }
+
+    fn new_thread(&self, process: Process) -> Result<Thread> {
+        let (tid, stack) = (self.next_id(), self.pool(&[0; STACK_SIZE])?);
+        let kernel_stack_top = stack + STACK_SIZE as u64;
+        let user_stack_top = match process.images {
+            Some(_) => self.heap(&process, &[0; STACK_SIZE])? + STACK_SIZE as u64,
+            None => Gva(0),
+        };
+        let fields = [
+            (STACK_LIMIT, stack.0),
+            (STACK_BASE, kernel_stack_top.0),
+            (THREAD_STATE, WAITING),
+            (THREAD_PROCESS, process.record.0),
+            (THREAD_IDS, process.pid.into()),
+            (THREAD_IDS + 8, tid.into()),
+        ];
+        let record = self.record(THREAD_SIZE, &fields)?;
+        Ok(Thread {
+            process,
+            record,
+            tid,
+            kernel_stack_top,
+            user_stack_top,
+            vcpu: Default::default(),
+        })
+    }
+
+    fn start_thread(&self, parent: &Thread, process: Process) -> Result<Thread> {
+        let thread = self.new_thread(process)?.on(parent.vcpu);
+        self.pass(
+            parent,
+            "PspInsertThread",
+            &[thread.record.0, thread.process.record.0],
+        )?;
+        self.insert(&thread)?;
+        if thread.process.images.is_some() {
+            self.pass(&thread, "PspUserThreadStartup", &[])?;
+        }
+        Ok(thread)
+    }
+
+    fn insert(&self, thread: &Thread) -> Result<()> {
+        self.append(
+            thread.process.record + THREAD_LIST,
+            thread.record + THREAD_LINKS,
+        )?;
+        self.count_threads(&thread.process, 1)
+    }
+
+    fn count_threads(&self, process: &Process, change: i64) -> Result<()> {
+        let _alone = self.allocations();
+        let at = process.record + ACTIVE_THREADS;
+        self.set(at, self.get(at)?.saturating_add_signed(change))
+    }
+
+    fn pass(&self, thread: &Thread, function: &str, arguments: &[u64]) -> Result<()> {
+        self.call(thread, self.kernel.symbol(function)?, arguments)
+            .map(drop)
+    }
+
+    /// Processes and threads share one series of multiples of four.
+    fn next_id(&self) -> u32 {
+        self.last_id.fetch_add(4, Ordering::Relaxed) + 4
+    }
+}
