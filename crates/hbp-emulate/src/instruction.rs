@@ -8,6 +8,13 @@ use crate::execute::{Bus, Execution, Stop};
 use crate::operand::{Operand, Operands};
 use crate::operation::{Operation, is_otherwise_plain};
 
+/// Builds the decoder's tables and this thread's scratch space, which the first
+/// [`Instruction::decode`] would otherwise do while a vCPU waits.
+pub fn prepare() {
+    // `enter 0, 31` makes the most accesses, so it needs the most room.
+    Instruction::decode(&[0xc8, 0, 0, 31]);
+}
+
 /// One instruction of 64-bit code. It is the same at any address: RIP comes from the registers.
 #[derive(Clone, Copy, Debug)]
 pub struct Instruction {

@@ -1,7 +1,8 @@
 //! The effect of one x86-64 instruction on registers and memory.
 //!
 //! [`Instruction::decode`] does the slow work once. The queries, [`Instruction::accesses`] and
-//! [`Instruction::execute`] then allocate nothing and do no I/O. Only 64-bit code is understood.
+//! [`Instruction::execute`] then allocate nothing and do no I/O; nor does decoding, after
+//! [`prepare`]. Only 64-bit code is understood.
 //!
 //! ```
 //! use hbp_core::{Gva, Registers};
@@ -30,4 +31,4 @@ mod operation;
 pub use access::{Access, Accesses};
 pub use coverage::Coverage;
 pub use execute::{Bus, Stop};
-pub use instruction::Instruction;
+pub use instruction::{Instruction, prepare};

@@ -63,7 +63,9 @@ impl Operation {
         Some(match decoded.mnemonic() {
             Nop | Endbr64 | Endbr32 => Self::Nop,
             Prefetchnta | Prefetcht0 | Prefetcht1 | Prefetcht2 | Prefetchw => Self::Nop,
-            Pause | Lfence | Sfence | Mfence => Self::Wait,
+            // With a REX prefix, AMD's CPUs can take it for `xchg r8, rax`.
+            Pause if decoded.len() == 2 => Self::Wait,
+            Lfence | Sfence | Mfence => Self::Wait,
             Mov | Movzx => Self::Move,
             Movsx | Movsxd => Self::MoveSigned,
             Cmovo | Cmovno | Cmovb | Cmovae | Cmove | Cmovne | Cmovbe | Cmova | Cmovs | Cmovns

@@ -95,6 +95,13 @@ impl Machine {
         Ok(())
     }
 
+    /// Keeps one vCPU from doing more than carry out its last reply, or lets it go on.
+    pub fn stall(&self, vcpu: VcpuId, stalled: bool) -> Result<()> {
+        self.lock().vcpu(vcpu)?.stalled = stalled;
+        self.announce();
+        Ok(())
+    }
+
     /// Whether every job has ended and every reply has been carried out.
     pub fn is_idle(&self) -> bool {
         self.lock()

@@ -54,6 +54,7 @@ impl Snapshot {
         note(monitor.alone.is_some(), format_args!("vCPUs are held"));
         for vcpu in &state.vcpus {
             let id = vcpu.id;
+            note(vcpu.stalled, format_args!("vCPU {id} is stalled"));
             note(
                 vcpu.waits_on.is_some(),
                 format_args!("vCPU {id} waits for a reply"),

@@ -96,6 +96,7 @@ impl State {
         let vcpu = &self.vcpus[index];
         vcpu.waits_on.is_none()
             && vcpu.has_work()
+            && !(vcpu.stalled && vcpu.is_settled())
             && self.monitor.alone.is_none_or(|alone| alone == vcpu.id)
     }
 
@@ -134,7 +135,9 @@ impl State {
     }
 
     pub(crate) fn may_be_released(&self) -> bool {
-        self.monitor.status() == Monitoring::Alive || self.pausers > 0
+        self.monitor.status() == Monitoring::Alive
+            || self.pausers > 0
+            || self.vcpus.iter().any(|vcpu| vcpu.stalled)
     }
 
     /// Why a vCPU does not finish its job.
@@ -145,7 +148,7 @@ impl State {
                 "vCPU {id} waits for a reply to {event:?}, and monitoring is {monitoring:?}"
             ),
             None if self.pauses > 0 => format!("the guest's pause count is {}", self.pauses),
-            None if !self.can_run(id.index()) => format!("vCPU {id} is held"),
+            None if !self.can_run(id.index()) => format!("vCPU {id} is held or stalled"),
             None => format!("vCPU {id} keeps running while another waits for a reply"),
         }
     }

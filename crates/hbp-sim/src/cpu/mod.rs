@@ -61,6 +61,7 @@ pub(crate) struct Vcpu {
     pub(crate) view: ViewId,
     pub(crate) stepping: Stepping,
     pub(crate) waits_on: Option<EventKind>,
+    pub(crate) stalled: bool,
     pub(crate) postponed: Option<Postponed>,
     /// A reported CR3 write that has not yet taken effect.
     pub(crate) next_cr3: Option<u64>,
@@ -83,6 +84,7 @@ impl Vcpu {
             view: ViewId::HOST,
             stepping: Stepping::Off,
             waits_on: None,
+            stalled: false,
             postponed: None,
             next_cr3: None,
             reinjected: None,

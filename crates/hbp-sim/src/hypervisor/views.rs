@@ -40,15 +40,20 @@ impl Views {
         Err(refusal(format!("there is no view {view}")))
     }
 
-    /// Xen resets a view if a freed frame lies between the lowest and highest that it remaps to.
+    /// Xen resets a view if a freed frame lies between the lowest and highest that it remaps to,
+    /// and all of them if that goes for two.
     pub(super) fn forget(&mut self, freed: Gfn) {
-        for view in &mut self.0 {
+        let spans = |view: &View| {
             let targets = || {
                 view.iter()
                     .filter(|(frame, (to, _))| *frame != to)
                     .map(|(_, &(to, _))| to)
             };
-            if targets().any(|to| to <= freed) && targets().any(|to| to >= freed) {
+            targets().any(|to| to <= freed) && targets().any(|to| to >= freed)
+        };
+        let several = self.0.iter().filter(|view| spans(view)).count() > 1;
+        for (id, view) in self.0.iter_mut().enumerate() {
+            if id > 0 && (several || spans(view)) {
                 view.clear();
             }
             view.remove(&freed);
