@@ -44,7 +44,7 @@ impl Greeting {
     }
 
     /// `None` if the other end leaves without a word, as a QEMU that is ending may.
-    fn receive(stream: &UnixStream, patience: Duration) -> Result<Option<Self>> {
+    pub(crate) fn receive(stream: &UnixStream, patience: Duration) -> Result<Option<Self>> {
         let deadline = Deadline::after(patience);
         let mut bytes = vec![0; 4];
         match read_until(stream, &mut bytes, deadline)? {

@@ -24,6 +24,8 @@ mod options;
 mod probe;
 mod registers;
 mod socket;
+#[cfg(test)]
+mod tests;
 mod transport;
 mod vcpus;
 mod views;
