@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use hbp_core::fast_path::{Fetch, Record};
 use hbp_core::{AddressSpace, GuestMemory, Gva, Registers, Result, Root};
 
 use crate::{Executable, Hook, Lifecycle, Process, Signature, Task, TaskIds};
@@ -120,6 +121,17 @@ pub trait Os: Send + Sync {
 
     /// Describes a thread and its process.
     fn process(&self, memory: &mut dyn GuestMemory, task: Task) -> Result<Process>;
+
+    /// The fetches that let a hypervisor record the current thread's [`Process`], where that can be
+    /// done. They come first in a recipe, and do not hold at the system call entry point.
+    fn process_recipe(&self) -> Option<Vec<Fetch>> {
+        None
+    }
+
+    /// Reads what [`process_recipe`](Self::process_recipe) recorded.
+    fn recorded_process(&self, _record: &Record) -> Option<Process> {
+        None
+    }
 
     /// The first thread of every living process.
     fn processes(&self, memory: &mut dyn GuestMemory) -> Result<Vec<Task>>;

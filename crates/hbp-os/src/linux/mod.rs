@@ -13,12 +13,14 @@ mod mapped;
 mod modules;
 mod page_cache;
 mod profiled;
+mod recipe;
 mod symbols;
 mod tasks;
 mod types;
 
 use std::ops::Range;
 
+use hbp_core::fast_path::{Fetch, Record};
 use hbp_core::{AddressSpace, GuestMemory, Gva, Registers, Result, Root};
 
 pub(crate) use self::find::detect;
@@ -159,6 +161,14 @@ impl Os for Linux {
 
     fn process(&self, memory: &mut dyn GuestMemory, task: Task) -> Result<Process> {
         self.describe(memory, task)
+    }
+
+    fn process_recipe(&self) -> Option<Vec<Fetch>> {
+        self.recipe()
+    }
+
+    fn recorded_process(&self, record: &Record) -> Option<Process> {
+        recipe::process(record)
     }
 
     fn processes(&self, memory: &mut dyn GuestMemory) -> Result<Vec<Task>> {
