@@ -249,8 +249,13 @@ impl Packages {
                 "-d".into(),
                 grub.join("usr/lib/grub/i386-xen_pvh"),
             ])
-            .args("-O i386-xen_pvh -p / -m memdisk -c grub.cfg memdisk newc linux boot".split(' '))
+            .args("-O i386-xen_pvh -p / -o grub -m memdisk -c grub.cfg memdisk newc linux".split(' '))
             .dir(scratch)
-            .bytes()
+            .run()?;
+        let image = fs::read(scratch.join("grub"))?;
+        for name in ["grub", "memdisk"] {
+            fs::remove_file(scratch.join(name))?;
+        }
+        Ok(image)
     }
 }
