@@ -153,6 +153,13 @@ impl BitTest {
     }
 }
 
+/// The place of the lowest or highest set bit. With none, the destination stays as it is.
+pub(crate) fn find_bit(value: u64, highest: bool, flags: &mut u64) -> Option<u32> {
+    update(flags, ZERO, flag(ZERO, value == 0));
+    let top = value.checked_ilog2()?;
+    Some(if highest { top } else { value.trailing_zeros() })
+}
+
 /// The low and the high half of a product.
 pub(crate) fn multiply(a: u64, b: u64, size: u8, with_sign: bool, flags: &mut u64) -> (u64, u64) {
     let extend = |value: u64| {

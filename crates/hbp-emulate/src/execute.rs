@@ -102,6 +102,11 @@ impl<B: Bus> Execution<'_, B> {
                     self.set(first, result)?;
                 }
             }
+            Operation::FindBit { highest } => {
+                if let Some(place) = alu::find_bit(self.get(second)?, highest, &mut flags) {
+                    self.set(first, place.into())?;
+                }
+            }
             Operation::Multiply => {
                 let factor = self.get(if third == Operand::Absent {
                     first

@@ -21,6 +21,9 @@ pub(crate) enum Operation {
     Not,
     Shift(Shift),
     BitTest(BitTest),
+    FindBit {
+        highest: bool,
+    },
     Multiply,
     /// One operand, and a result twice as wide.
     MultiplyWide {
@@ -67,7 +70,8 @@ impl Operation {
             Pause if decoded.len() == 2 => Self::Wait,
             Lfence | Sfence | Mfence => Self::Wait,
             Mov | Movzx => Self::Move,
-            Movsx | Movsxd => Self::MoveSigned,
+            // Into 16 bits, Intel's CPUs load two bytes and AMD's four.
+            Movsx | Movsxd if decoded.code() != Code::Movsxd_r16_rm16 => Self::MoveSigned,
             Cmovo | Cmovno | Cmovb | Cmovae | Cmove | Cmovne | Cmovbe | Cmova | Cmovs | Cmovns
             | Cmovp | Cmovnp | Cmovl | Cmovge | Cmovle | Cmovg => Self::MoveIf(condition),
             Seto | Setno | Setb | Setae | Sete | Setne | Setbe | Seta | Sets | Setns | Setp
@@ -95,6 +99,8 @@ impl Operation {
             Bts => Self::BitTest(BitTest::Set),
             Btr => Self::BitTest(BitTest::Clear),
             Btc => Self::BitTest(BitTest::Flip),
+            Bsf => Self::FindBit { highest: false },
+            Bsr => Self::FindBit { highest: true },
             Imul if decoded.op_count() > 1 => Self::Multiply,
             Imul => Self::MultiplyWide { signed: true },
             Mul => Self::MultiplyWide { signed: false },
@@ -133,6 +139,7 @@ impl Operation {
             self,
             Self::Wait
                 | Self::BitTest(BitTest::Set | BitTest::Clear | BitTest::Flip)
+                | Self::FindBit { .. }
                 | Self::ExchangeAdd
                 | Self::CompareExchange
                 | Self::PushFlags
@@ -150,6 +157,6 @@ pub(crate) fn is_otherwise_plain(decoded: &iced_x86::Instruction) -> bool {
     (decoded.is_string_instruction() && !uses_port)
         || matches!(
             decoded.mnemonic(),
-            Bsf | Bsr | Tzcnt | Lzcnt | Shld | Shrd | Rcl | Rcr | Xlatb
+            Tzcnt | Lzcnt | Shld | Shrd | Rcl | Rcr | Xlatb
         )
 }
