@@ -1,0 +1,180 @@
+//! Opening a guest, and what every call does about its end.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, fs};
+
+use hbp_core::{Capabilities, Error, ErrorKind, GuestInfo, Result, Verdict};
+
+use crate::channel::{Bell, Channel};
+use crate::control::Control;
+use crate::doctor::{self, Guest, Machine};
+use crate::host::{Called, Host};
+use crate::memory::Cache;
+use crate::monitor::Monitor;
+use crate::sys;
+use crate::vcpu::Vcpu;
+use crate::watcher::Watcher;
+
+/// A connection to one Xen guest: the [`Transport`](hbp_core::Transport) for Xen.
+///
+/// It keeps up to 16 MiB of the guest mapped, and one thread that looks ten times a second whether
+/// the guest still lives.
+pub struct Xen {
+    pub(crate) info: GuestInfo,
+    pub(crate) control: Control,
+    pub(crate) channel: Channel,
+    pub(crate) bell: Arc<Bell>,
+    pub(crate) watcher: Watcher,
+    pub(crate) monitor: Option<Monitor>,
+    pub(crate) vcpus: Vec<Vcpu>,
+    pub(crate) spin: Duration,
+    pub(crate) cache: Cache,
+    /// The most memory that the guest can ever have.
+    pub(crate) most_frames: u64,
+    pub(crate) spare_in_use: Vec<Range<u64>>,
+}
+
+impl Xen {
+    /// Connects to the guest with this name or domain id, and changes nothing in it.
+    ///
+    /// It fails with the cause and cure that [`diagnose`](crate::diagnose) would give, if the host
+    /// or the guest cannot be monitored at all. A guest without altp2m opens without
+    /// [`views`](Capabilities::views). The paging pool and other monitors are checked when
+    /// monitoring starts, so that recovery is never refused for them.
+    pub fn open(name_or_id: &str) -> Result<Self> {
+        let host = Host::open()?;
+        let machine = Machine::survey(&host)?;
+        let (control, name, status) = doctor::find(&host, name_or_id)?;
+        let guest = Guest::survey(&control, name, &status)?;
+        let findings = [machine.processor()].into_iter().chain(guest.essentials());
+        if let Some(fault) = findings
+            .into_iter()
+            .find(|finding| finding.verdict == Verdict::Fault)
+        {
+            return Err(fault.to_error(ErrorKind::Unsupported));
+        }
+        let mut capabilities = Capabilities::XEN;
+        capabilities.views = machine.altp2m && guest.has_altp2m();
+        capabilities.fast_step = capabilities.views && host.release.cancels_fast_steps();
+
+        let channel = Channel::open(host.functions)?;
+        let bell = Arc::new(Bell::new(&channel)?);
+        let mut xen = Self {
+            info: GuestInfo::new(
+                guest.name.clone(),
+                boot(&control, &guest.name, &status)?,
+                guest.vcpus,
+                capabilities,
+            ),
+            watcher: Watcher::start(&control, &status, bell.clone())?,
+            control,
+            channel,
+            bell,
+            monitor: None,
+            vcpus: vec![Vcpu::default(); guest.vcpus.into()],
+            spin: Duration::ZERO,
+            cache: Cache::default(),
+            most_frames: guest.most_frames,
+            spare_in_use: Vec::new(),
+        };
+        xen.status()?;
+        Ok(xen)
+    }
+
+    /// Fails if the guest is known to have ended, and drops mappings that may be stale.
+    #[inline]
+    pub(crate) fn heed_watcher(&mut self) -> Result<()> {
+        if self.watcher.has_news() {
+            self.hear_news()
+        } else {
+            Ok(())
+        }
+    }
+
+    #[cold]
+    fn hear_news(&mut self) -> Result<()> {
+        let end = self.watcher.take_news();
+        self.cache.clear();
+        let Some(end) = end else { return Ok(()) };
+        // Any mapping keeps the dead domain in Xen's list.
+        self.forget_ring();
+        *self.watcher.standby() = None;
+        Err(Error::new(
+            ErrorKind::GuestGone,
+            format!("{} {end}", self.info.name),
+        ))
+    }
+
+    /// Xen has no one `errno` for a dead domain, so every failure asks after the guest.
+    #[cold]
+    pub(crate) fn unless_gone(&mut self, error: Error) -> Error {
+        self.watcher.look();
+        self.heed_watcher().err().unwrap_or(error)
+    }
+
+    #[inline]
+    pub(crate) fn checked<T>(&mut self, called: Called<T>) -> Result<T> {
+        called.map_err(|failure| self.unless_gone(failure.into()))
+    }
+
+    /// Makes a hypercall, unless the guest has ended. Many would succeed on a dead domain.
+    pub(crate) fn call<T>(&mut self, hypercall: impl FnOnce(&Control) -> Called<T>) -> Result<T> {
+        self.heed_watcher()?;
+        self.checked(hypercall(&self.control))
+    }
+
+    /// The guest's status at this moment.
+    pub(crate) fn status(&mut self) -> Result<sys::xc_domaininfo_t> {
+        let status = self.watcher.look();
+        self.heed_watcher()?;
+        status.ok_or_else(|| {
+            Error::new(
+                ErrorKind::Host,
+                format!("Xen will not say how {} is", self.info.name),
+            )
+        })
+    }
+
+    /// With too small a pool Xen crashes the guest later, as the views fill.
+    pub(crate) fn check_paging_pool(&mut self, views: usize) -> Result<()> {
+        let bytes = self.call(Control::paging_pool_bytes)?;
+        match doctor::paging_pool(
+            &self.info.name,
+            self.most_frames,
+            self.info.vcpus,
+            bytes,
+            views,
+        ) {
+            fault if fault.verdict == Verdict::Fault => Err(fault.to_error(ErrorKind::Unsupported)),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl fmt::Debug for Xen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Xen")
+            .field("info", &self.info)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Domain ids start again with the host and wrap around, and a UUID outlives a reboot.
+fn boot(control: &Control, name: &str, status: &sys::xc_domaininfo_t) -> Result<String> {
+    let (host, id) = (&control.host, control.id);
+    let host_boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .map_err(|error| Error::from(error).context("reading the host's boot id"))?;
+    let record = host.stored(&format!("/local/domain/{id}/vm"));
+    let started = record.and_then(|record| host.stored(&format!("{record}/start_time")));
+    if started.is_none() && status.cpu_time == 0 {
+        let cause = format!("{name} is still being built");
+        return Err(Error::new(ErrorKind::NotFound, cause).cure("try again in a moment"));
+    }
+    let started: String = started
+        .unwrap_or_default()
+        .matches(char::is_numeric)
+        .collect();
+    Ok(format!("{}-{id}-{started}", host_boot.trim()))
+}

@@ -1,0 +1,117 @@
+//! Telling apart the reasons why a host or a guest cannot be monitored.
+
+mod guest;
+mod machine;
+
+use std::sync::Arc;
+
+use hbp_core::{Error, ErrorKind, Finding, Result, Verdict};
+
+use crate::control::Control;
+use crate::host::Host;
+use crate::monitor::taken;
+use crate::{domain, sys};
+pub(crate) use guest::{Guest, paging_pool};
+pub(crate) use machine::Machine;
+
+/// How many views hbp makes.
+pub(crate) const VIEWS: usize = 5;
+
+/// Checks the host, and the guest with this name or id if one is given. Changes nothing.
+///
+/// The list ends early at a fault that makes the later checks impossible.
+pub fn diagnose(guest: Option<&str>) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let last = examine(guest, &mut findings).err();
+    findings.extend(last);
+    findings
+}
+
+fn examine(guest: Option<&str>, findings: &mut Vec<Finding>) -> Result<(), Finding> {
+    let host = Host::connect()?;
+    let release = host.release;
+    findings.extend([
+        Finding::fine(
+            "xen",
+            format!(
+                "this is the control domain of Xen {release}.{}",
+                release.patch
+            ),
+        ),
+        Finding::fine("privileges", "the devices in /dev/xen can be opened"),
+        Finding::fine("libraries", format!("libxenctrl is from Xen {release}")),
+        Finding::fine(
+            "interface",
+            format!("vm_event is at version {}", sys::VM_EVENT_INTERFACE_VERSION),
+        ),
+    ]);
+    if host.store.is_null() {
+        let cause = "XenStore does not answer, so guests are known only by id";
+        findings.push(Finding::warning(
+            "xenstore",
+            cause,
+            "start xenstored (Debian: `systemctl start xen`)",
+        ));
+    }
+    if !release.cancels_fast_steps() {
+        let cause = "this Xen cannot call off a fast single-step, so hbp does not use them";
+        findings.push(Finding::warning(
+            "fast step",
+            cause,
+            "upgrade to Xen 4.17.4, 4.18.1 or later",
+        ));
+    }
+    let machine = Machine::survey(&host).map_err(|failure| failure.finding("processor"))?;
+    findings.extend([machine.processor(), machine.views(), machine.memory()]);
+    let Some(wanted) = guest else { return Ok(()) };
+
+    let (control, name, status) =
+        find(&host, wanted).map_err(|error| Finding::from_error("guest", &error))?;
+    let guest =
+        Guest::survey(&control, name, &status).map_err(|failure| failure.finding("guest"))?;
+    findings.extend(guest.essentials());
+    if !guest.has_ept() || machine.processor().verdict == Verdict::Fault {
+        return Ok(());
+    }
+    findings.push(guest.views());
+    if guest.has_altp2m() {
+        let bytes = control
+            .paging_pool_bytes()
+            .map_err(|failure| failure.finding("paging pool"))?;
+        findings.push(paging_pool(
+            &guest.name,
+            guest.most_frames,
+            guest.vcpus,
+            bytes,
+            VIEWS,
+        ));
+    }
+    let monitoring = control
+        .monitoring()
+        .map_err(|failure| failure.finding("monitor"))?;
+    findings.push(match taken(&guest.name, monitoring) {
+        Some(error) => Finding::from_error("monitor", &error),
+        None => Finding::fine("monitor", "no other monitor is attached"),
+    });
+    Ok(())
+}
+
+/// The guest that the user means, with its name and status.
+pub(crate) fn find(
+    host: &Arc<Host>,
+    name_or_id: &str,
+) -> Result<(Control, String, sys::xc_domaininfo_t)> {
+    let all = host.domains()?;
+    let domain = domain::choose(&all, name_or_id)?;
+    let control = Control {
+        host: host.clone(),
+        id: domain.id,
+    };
+    match control.status()? {
+        Some(status) if domain.vcpus > 0 => Ok((control, domain.name.clone(), status)),
+        _ => {
+            let cause = format!("{} is being built or destroyed", domain.name);
+            Err(Error::new(ErrorKind::NotFound, cause).cure("try again in a moment"))
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! [`Transport`] for Xen: the short calls here, the long ones in their own files.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hbp_core::{
+    CacheCounts, Error, ErrorKind, Event, Gfn, GuestInfo, Monitoring, Registers, Reply, Result,
+    Rights, Transport, VcpuId, ViewId, Waker,
+};
+
+use crate::control::Control;
+use crate::host::Failure;
+use crate::ring::Ring;
+use crate::vcpu::Vcpu;
+use crate::{Xen, sys, wire};
+
+impl Transport for Xen {
+    fn info(&self) -> &GuestInfo {
+        &self.info
+    }
+
+    fn registers(&mut self, vcpu: VcpuId) -> Result<Registers> {
+        self.heed_watcher()?;
+        match self.control.cpu(vcpu) {
+            Err(Failure {
+                errno: libc::ENOENT | libc::ENODATA,
+                ..
+            }) => Err(self.offline(vcpu)),
+            cpu => Ok(wire::saved_registers(&self.checked(cpu)?)),
+        }
+    }
+
+    fn is_paused(&mut self) -> Result<bool> {
+        Ok(self.status()?.flags & sys::XEN_DOMINF_paused != 0)
+    }
+
+    fn pause(&mut self) -> Result<()> {
+        self.call(Control::pause)
+    }
+
+    fn unpause(&mut self) -> Result<()> {
+        self.call(|control| match control.unpause() {
+            // It was not paused.
+            Err(Failure {
+                errno: libc::EINVAL,
+                ..
+            }) => Ok(()),
+            other => other,
+        })
+    }
+
+    fn monitoring(&mut self) -> Result<Monitoring> {
+        self.status()?;
+        self.call(Control::monitoring)
+    }
+
+    fn start_monitoring(&mut self) -> Result<()> {
+        self.status()?;
+        self.start()
+    }
+
+    fn stop_monitoring(&mut self) -> Result<()> {
+        self.status()?;
+        self.stop()
+    }
+
+    fn stand_by(&mut self) -> Result<()> {
+        // Only a ring that can fill up is ever needed again, and one that is on is out of reach.
+        if self.is_crowded() && self.monitoring()? == Monitoring::Off {
+            let ring = self.call(Ring::map)?;
+            *self.watcher.standby() = Some(ring);
+        }
+        self.heed_watcher()
+    }
+
+    fn release_abandoned(&mut self) -> Result<()> {
+        self.status()?;
+        self.release_unless_alive()
+    }
+
+    fn next_event(&mut self, event: &mut Event, timeout: Option<Duration>) -> Result<bool> {
+        self.wait(event, timeout)
+    }
+
+    fn reply(&mut self, vcpu: VcpuId, reply: &Reply<'_>) -> Result<()> {
+        self.answer(vcpu, reply)
+    }
+
+    fn settled(&mut self, vcpu: VcpuId) -> Result<bool> {
+        self.heed_watcher()?;
+        let Some(state) = self.vcpus.get_mut(vcpu.index()) else {
+            return Err(self.offline(vcpu));
+        };
+        let settled = state.settled(&self.control, vcpu);
+        self.checked(settled)
+    }
+
+    fn waker(&self) -> Waker {
+        let bell = self.bell.clone();
+        Arc::new(move || bell.wake())
+    }
+
+    fn report_root_switches(&mut self, ignored_bits: Option<u64>) -> Result<()> {
+        self.heed_watcher()?;
+        self.report_cr3(ignored_bits)
+    }
+
+    fn set_rights(&mut self, view: ViewId, frames: &[(Gfn, Rights)]) -> Result<()> {
+        // The CPU takes a frame that can be written but not read for a broken table, and Xen then
+        // crashes the guest.
+        let impossible = |rights: Rights| {
+            !Rights::ALL.contains(rights)
+                || rights & (Rights::READ | Rights::WRITE) == Rights::WRITE
+        };
+        if let Some((frame, rights)) = frames.iter().find(|(_, rights)| impossible(*rights)) {
+            let cause = format!("frame {frame} cannot have the rights {rights} on Xen");
+            return Err(Error::new(ErrorKind::InvalidInput, cause));
+        }
+        self.call(|control| control.set_rights(view, frames))
+    }
+
+    fn create_views(&mut self, count: usize) -> Result<Vec<ViewId>> {
+        if !self.info.capabilities.views {
+            let name = &self.info.name;
+            let cure = format!("`hbp doctor {name}` gives the line to change");
+            return Err(
+                Error::new(ErrorKind::Unsupported, format!("{name} has no altp2m")).cure(cure),
+            );
+        }
+        self.check_paging_pool(count)?;
+        self.call(|control| control.turn_views(true))?;
+        // The number for "as the host's view" differs between releases.
+        let create = |control: &Control| control.new_view(Rights::ALL.bits().into()).map(ViewId);
+        let made: Result<_> = (0..count).map(|_| self.call(create)).collect();
+        made.or_else(|error| {
+            self.destroy_views()?;
+            Err(error.context(format_args!(
+                "making {count} views, of the 9 that Xen allows"
+            )))
+        })
+    }
+
+    fn destroy_views(&mut self) -> Result<()> {
+        if !self.info.capabilities.views || !self.call(Control::views_are_on)? {
+            return self.heed_watcher();
+        }
+        self.switch_view(ViewId::HOST)?;
+        // This destroys every view.
+        self.call(|control| control.turn_views(false))
+    }
+
+    fn switch_view(&mut self, view: ViewId) -> Result<()> {
+        self.vcpus.iter_mut().for_each(Vcpu::was_moved);
+        self.call(|control| control.switch_view(view))
+    }
+
+    fn remap(&mut self, view: ViewId, frame: Gfn, to: Option<Gfn>) -> Result<()> {
+        self.call(|control| control.remap(view, frame, to))
+    }
+
+    fn memory_limit(&mut self) -> Result<u64> {
+        Ok(self.status()?.max_pages)
+    }
+
+    fn set_memory_limit(&mut self, frames: u64) -> Result<()> {
+        self.call(|control| control.set_limit(frames))
+    }
+
+    fn find_spare_frames(&mut self, count: u64) -> Result<Range<Gfn>> {
+        self.status()?;
+        self.find_spare(count)
+    }
+
+    fn add_frames(&mut self, frames: Range<Gfn>) -> Result<()> {
+        self.status()?;
+        self.add_spare(frames)
+    }
+
+    fn remove_frames(&mut self, frames: Range<Gfn>) -> Result<()> {
+        self.status()?;
+        self.remove_spare(frames)
+    }
+
+    fn set_spin(&mut self, limit: Duration) {
+        self.spin = limit;
+    }
+
+    fn cache_mappings(&mut self, on: bool) {
+        self.cache.off = !on;
+        self.cache.clear();
+    }
+
+    fn mapping_counts(&self) -> CacheCounts {
+        self.cache.counts
+    }
+}
+
+impl Xen {
+    fn offline(&mut self, vcpu: VcpuId) -> Error {
+        let cause = format!("{} has no vCPU {vcpu} online", self.info.name);
+        self.unless_gone(Error::new(ErrorKind::NotFound, cause))
+    }
+}

@@ -1,0 +1,169 @@
+//! A thread that notices the guest's end, of which Xen tells the ring nothing.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use hbp_core::Result;
+
+use crate::channel::Bell;
+use crate::control::Control;
+use crate::ring::Ring;
+use crate::{State, sys};
+
+const PERIOD: Duration = Duration::from_millis(100);
+
+/// A guest can swap one frame for another and keep its size, so no mapping lasts beyond two seconds.
+const PERIODS_PER_FLUSH: u32 = 20;
+
+pub(crate) struct Watcher {
+    shared: Arc<Shared>,
+    /// Dropping the sender ends the thread.
+    thread: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
+}
+
+struct Shared {
+    control: Control,
+    uuid: [u8; 16],
+    /// The guest has ended, or mappings may be stale.
+    news: AtomicBool,
+    end: OnceLock<&'static str>,
+    /// Kept here so that an idle guard keeps no dead domain alive.
+    standby: Mutex<Option<Ring>>,
+}
+
+impl Watcher {
+    pub(crate) fn start(
+        control: &Control,
+        status: &sys::xc_domaininfo_t,
+        bell: Arc<Bell>,
+    ) -> Result<Self> {
+        let shared = Arc::new(Shared {
+            control: control.clone(),
+            uuid: status.handle,
+            news: AtomicBool::new(false),
+            end: OnceLock::new(),
+            standby: Mutex::new(None),
+        });
+        let (stop, stopped) = mpsc::channel();
+        let (watched, size) = (shared.clone(), status.tot_pages);
+        let thread = thread::Builder::new()
+            .name("hbp-xen-watcher".into())
+            .spawn(move || watched.watch(size, &bell, &stopped))?;
+        Ok(Self {
+            shared,
+            thread: Some((stop, thread)),
+        })
+    }
+
+    #[inline]
+    pub(crate) fn has_news(&self) -> bool {
+        self.shared.news.load(Ordering::Relaxed)
+    }
+
+    /// How the guest ended, if it is known to have. That stays news for good.
+    pub(crate) fn take_news(&self) -> Option<&'static str> {
+        self.shared.news.swap(false, Ordering::SeqCst);
+        let end = *self.shared.end.get()?;
+        self.shared.news.store(true, Ordering::SeqCst);
+        Some(end)
+    }
+
+    /// The guest's status at this moment, unless it has ended or Xen will not say.
+    pub(crate) fn look(&self) -> Option<sys::xc_domaininfo_t> {
+        self.shared.look()
+    }
+
+    /// The ring that a guard has mapped in advance.
+    pub(crate) fn standby(&self) -> MutexGuard<'_, Option<Ring>> {
+        self.shared.standby()
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.thread.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Shared {
+    fn standby(&self) -> MutexGuard<'_, Option<Ring>> {
+        self.standby.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn watch(&self, mut size: u64, bell: &Bell, stopped: &mpsc::Receiver<()>) {
+        for period in (1..=PERIODS_PER_FLUSH).cycle() {
+            if stopped.recv_timeout(PERIOD) != Err(RecvTimeoutError::Timeout) {
+                return;
+            }
+            let now = self.look().map_or(size, |status| status.tot_pages);
+            if self.end.get().is_some() {
+                *self.standby() = None;
+                return bell.ring();
+            }
+            if now != size || period == PERIODS_PER_FLUSH {
+                self.news.store(true, Ordering::SeqCst);
+            }
+            // A frame that the guest gave back counts against its limit while we have it mapped.
+            if std::mem::replace(&mut size, now) > now {
+                bell.ring();
+            }
+        }
+    }
+
+    fn look(&self) -> Option<sys::xc_domaininfo_t> {
+        let status = self.control.status().ok()?;
+        let end = match status.filter(|status| status.handle == self.uuid) {
+            Some(status) => match ending(status.flags) {
+                Some(end) => end,
+                None => return Some(status),
+            },
+            None if self.has_successor() => "rebooted",
+            None => "was destroyed",
+        };
+        self.end.get_or_init(|| end);
+        self.news.store(true, Ordering::SeqCst);
+        None
+    }
+
+    /// A domain of which nothing is mapped can vanish between two looks. A reboot keeps its UUID.
+    fn has_successor(&self) -> bool {
+        let from = |id: u32| self.control.host.first_domain_from(id).ok().flatten();
+        std::iter::successors(from(0), |last| from(u32::from(last.domain) + 1))
+            .any(|other| other.handle == self.uuid)
+    }
+}
+
+fn ending(flags: u32) -> Option<&'static str> {
+    let dying = flags & sys::XEN_DOMINF_dying != 0;
+    match State::after_shutdown(flags) {
+        None => dying.then_some("was destroyed"),
+        // After a checkpoint or a failed migration it runs on, with our changes still in place.
+        Some(State::Suspended) => dying.then_some("was saved or migrated"),
+        Some(State::Rebooting) => Some("rebooted"),
+        Some(State::Crashed) => Some("crashed"),
+        Some(_) => Some("shut down"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reboot_is_still_one_while_dying_and_a_checkpoint_is_no_end() {
+        let stopped = |reason| sys::XEN_DOMINF_shutdown | reason << sys::XEN_DOMINF_shutdownshift;
+        assert_eq!(ending(sys::XEN_DOMINF_paused), None);
+        assert_eq!(ending(stopped(sys::SHUTDOWN_suspend)), None);
+        assert_eq!(
+            ending(stopped(sys::SHUTDOWN_reboot) | sys::XEN_DOMINF_dying),
+            Some("rebooted")
+        );
+        assert_eq!(ending(stopped(0)), Some("shut down"));
+    }
+}

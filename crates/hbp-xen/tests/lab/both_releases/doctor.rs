@@ -1,0 +1,137 @@
+//! The doctor, on guests and hosts that are really set up wrongly.
+
+use std::{env, thread};
+
+use hbp_core::{Monitoring, Transport, Verdict};
+use hbp_lab::{config, sh};
+use hbp_xen::{Xen, diagnose};
+
+use crate::support::*;
+use crate::tiny::{self, SITE};
+
+/// The doctor finds a fault under `check` with `line` in its cure, and opening says the same.
+#[track_caller]
+fn refused(check: &str, line: &str) {
+    let fault = finding(check);
+    assert!(
+        fault.verdict == Verdict::Fault && fault.to_string().contains(line),
+        "{fault}"
+    );
+    let error = Xen::open("tiny").unwrap_err();
+    assert_eq!(error, fault.to_error(error.kind()));
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_sound_guest_has_no_findings_but_fine_ones() {
+    let findings = diagnose(Some("guest"));
+    assert!(
+        findings
+            .iter()
+            .all(|finding| finding.verdict == Verdict::Fine),
+        "{findings:#?}"
+    );
+    assert_eq!(findings.last().unwrap().check, "monitor");
+    assert_eq!(
+        diagnose(Some("nobody")).last().unwrap().verdict,
+        Verdict::Fault
+    );
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_guest_without_altp2m_works_in_place() {
+    let (_guest, mut xen) = tiny::boot(tiny::builder().unset("altp2m").unset("shadow_memory"));
+    assert!(
+        finding("guest altp2m")
+            .cure
+            .unwrap()
+            .contains("altp2m = \"external\"")
+    );
+    assert!(!xen.info().capabilities.views && !xen.info().capabilities.fast_step);
+    assert!(xen.create_views(1).is_err() && xen.destroy_views().is_ok());
+    start(&mut xen);
+    plant(&mut xen);
+    tiny::order(&mut xen, SITE, 2);
+    assert_eq!(serve(&mut xen, 2, |_, _| emulate_site()), (2, 10));
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_small_paging_pool_is_refused_before_any_change() {
+    let _guest = tiny::builder()
+        .set("memory", 128)
+        .set("shadow_memory", 1)
+        .set("altp2m", "'mixed'")
+        .create_paused();
+    let (fault, mut xen) = (finding("paging pool"), Xen::open("tiny").unwrap());
+    assert!(fault.cure.as_ref().unwrap().contains("shadow_memory = "));
+    assert_eq!(xen.start_monitoring().unwrap_err().cause(), fault.cause);
+    assert_eq!(xen.create_views(5).unwrap_err().cause(), fault.cause);
+    assert_eq!(xen.monitoring(), Ok(Monitoring::Off));
+    assert!(finding("guest altp2m").cause.contains("mixed"));
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn memory_below_maxmem_is_refused() {
+    let _guest = tiny::builder().set("maxmem", 64).create_paused();
+    refused("guest memory", "memory = 64");
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn shadow_paging_is_refused() {
+    let _guest = tiny::builder()
+        .set("hap", 0)
+        .unset("altp2m")
+        .set("shadow_memory", 8)
+        .create_paused();
+    refused("guest type", "hap = 1");
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_pv_guest_is_refused() {
+    let _guest = hbp_lab::Guest::builder("tiny")
+        .pv()
+        .unset("ramdisk")
+        .set("memory", 128)
+        .create_paused();
+    refused("guest type", "type = \"pvh\"");
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn another_user_and_missing_or_foreign_libraries_are_told_apart() {
+    const CHILD: &str = "HBP_TEST_CHILD";
+    if env::var_os(CHILD).is_some() {
+        return println!("{}", diagnose(None).last().unwrap());
+    }
+    let (program, thread) = (env::current_exe().unwrap(), thread::current());
+    let again = format!(
+        "{CHILD}=1 {} --ignored --nocapture --exact {}",
+        program.display(),
+        thread.name().unwrap()
+    );
+
+    let mut as_user = std::process::Command::new("sh");
+    std::os::unix::process::CommandExt::uid(as_user.args(["-c", &again]).current_dir("/"), 1000);
+    let said = String::from_utf8(as_user.output().unwrap().stdout).unwrap();
+    assert!(said.contains("run hbp as root"), "{said}");
+
+    // The library is renamed for the length of one command, whatever becomes of that.
+    let library = format!("/lib/x86_64-linux-gnu/libxenctrl.so.{}", config().xen);
+    let renamed = |name: &str| {
+        sh(&format!(
+            "mv {library} {name}; {again}; mv {name} {library}"
+        ))
+    };
+    let said = renamed("/tmp/libxenctrl");
+    assert!(
+        said.contains("cannot load") && said.contains("apt-get install"),
+        "{said}"
+    );
+    let said = renamed("/lib/x86_64-linux-gnu/libxenctrl.so.4.14");
+    assert!(said.contains("libxenctrl is from 4.14"), "{said}");
+}

@@ -1,0 +1,43 @@
+//! `cargo xtask bindings`, and the check of its output. Both go through `hbp-xen-check`, so that
+//! the other tasks need neither bindgen nor Xen's headers.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+const OUTPUT: &str = "crates/hbp-xen/src/sys/bindings.rs";
+const NEEDS: &str = "it needs Xen's headers and libclang: apt-get install libxen-dev libclang-dev";
+
+/// Rewrites hbp-xen's bindings from the installed headers.
+pub(crate) fn generate() -> Result<()> {
+    let made = cargo("run").stderr(Stdio::inherit()).output()?;
+    ensure!(made.status.success(), "bindgen failed; {NEEDS}");
+    std::fs::write(workspace().join(OUTPUT), made.stdout).context(OUTPUT)?;
+    eprintln!("wrote {OUTPUT}");
+    Ok(())
+}
+
+/// Holds the bindings against xenctrl-sys, xenevtchn-sys and xenvmevent-sys.
+pub(crate) fn check() -> Result<()> {
+    let status = cargo("test").status()?;
+    ensure!(
+        status.success(),
+        "the check of the Xen bindings failed; {NEEDS}"
+    );
+    Ok(())
+}
+
+fn cargo(action: &str) -> Command {
+    let mut command = Command::new(env!("CARGO"));
+    command.current_dir(workspace()).args([
+        action,
+        "--package=hbp-xen-check",
+        "--features=headers",
+    ]);
+    command
+}
+
+fn workspace() -> &'static Path {
+    Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
+}
