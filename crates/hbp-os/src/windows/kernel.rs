@@ -6,8 +6,9 @@ use hbp_core::{AddressSpace, Error, ErrorKind, GuestMemory, Gva, Registers, Resu
 use rustc_hash::FxHashSet;
 
 use super::layout::{self, Layout, VadLayout};
-use super::locate::{self, Located, present};
+use super::locate::{self, Located};
 use super::{Windows, abi};
+use crate::bytes::if_present;
 use crate::pe::{Export, Image};
 use crate::profile::PdbId;
 use crate::table::{SymbolTable, TableBuilder};
@@ -30,10 +31,10 @@ pub(crate) fn detect(
     let mut read = |at: u32, buffer: &mut [u8]| space.read(memory, base + at.into(), buffer);
     let context = |error: Error| error.context("cannot read the Windows kernel's image");
     let pdb = image.pdb(&mut read).map_err(context)?;
-    let functions = present(image.functions(&mut read)).map_err(context)?;
+    let functions = if_present(image.functions(&mut read)).map_err(context)?;
     // The exports are pageable, and a profile has them too.
     let exports = match image.exports(&mut read) {
-        exports if profile.is_some() => present(exports).map(Option::unwrap_or_default),
+        exports if profile.is_some() => if_present(exports).map(Option::unwrap_or_default),
         exports => exports,
     };
     let exports = exports.map_err(|error| context(error).cure(how_to_get(pdb.as_ref())))?;
@@ -42,7 +43,7 @@ pub(crate) fn detect(
     let table = symbols(&image, &exports, &functions.unwrap_or_default(), matching);
     let variable = |name| table.address(name).map(|address| base + address);
     let build = match variable("NtBuildNumber") {
-        Some(at) => present(space.read_u32(memory, at))?.map(|number| number & 0xffff),
+        Some(at) => if_present(space.read_u32(memory, at))?.map(|number| number & 0xffff),
         None => None,
     };
     let identity = identity(build, pdb.as_ref());
@@ -57,7 +58,7 @@ pub(crate) fn detect(
 
     let space = permanent_space(memory, space, base, variable("PsInitialSystemProcess"))?;
     let invalid_bit = match profile.and_then(layout::invalid_pte_mask) {
-        Some(at) => present(space.read_u64(memory, base + at))?,
+        Some(at) => if_present(space.read_u64(memory, base + at))?,
         None => None,
     };
     let frame_bits = match invalid_bit {
@@ -135,7 +136,7 @@ fn permanent_space(
         let same = found.translate(memory, base)? == space.translate(memory, base)?;
         Ok((process.is_kernel() && same).then_some(found))
     };
-    let found = system.map(|system| present(find(system))).transpose()?;
+    let found = system.map(|system| if_present(find(system))).transpose()?;
     found.flatten().flatten().ok_or_else(|| {
         Error::new(ErrorKind::NotFound, "Windows has no System process yet")
             .cure("wait until it has booted")

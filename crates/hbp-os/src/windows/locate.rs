@@ -1,8 +1,9 @@
 //! Finds the kernel's image from a vCPU's registers, with no help from a profile.
 
-use hbp_core::{AddressSpace, ErrorKind, GuestMemory, Gva, PAGE_SIZE, Registers, Result, Root};
+use hbp_core::{AddressSpace, GuestMemory, Gva, PAGE_SIZE, Registers, Result, Root};
 
 use super::abi::KPCR_SELF;
+use crate::bytes::if_present;
 use crate::pe::Image;
 
 const PAGE: u64 = PAGE_SIZE as u64;
@@ -28,7 +29,7 @@ pub(super) fn kernel(memory: &mut dyn GuestMemory, vcpus: &[Registers]) -> Resul
             continue;
         }
         for space in spaces(memory, AddressSpace::of(vcpu), kpcr)? {
-            if present(space.read_u64(memory, kpcr + KPCR_SELF))? != Some(kpcr.0) {
+            if if_present(space.read_u64(memory, kpcr + KPCR_SELF))? != Some(kpcr.0) {
                 continue;
             }
             let found = image_around(memory, space, entry)?;
@@ -49,20 +50,12 @@ pub(super) fn processor_block(registers: &Registers) -> Gva {
     }
 }
 
-/// Turns "not in memory" into `None`.
-pub(super) fn present<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::Unreadable => Ok(None),
-        result => result.map(Some),
-    }
-}
-
 /// Spaces that may map the kernel. Under KVA shadowing a user-mode root does not, but it maps the
 /// page of the KPCR that begins with the kernel-mode root. Which page that is depends on the build.
 fn spaces(memory: &mut dyn GuestMemory, own: AddressSpace, kpcr: Gva) -> Result<Vec<AddressSpace>> {
     let mut spaces = vec![own];
     for page in 1..KPCR_PAGES {
-        if let Some(root @ PAGE..) = present(own.read_u64(memory, kpcr + page * PAGE))? {
+        if let Some(root @ PAGE..) = if_present(own.read_u64(memory, kpcr + page * PAGE))? {
             spaces.push(own.with_root(Root::from_cr3(root)));
         }
     }
@@ -75,7 +68,7 @@ fn image_around(
     inside: Gva,
 ) -> Result<Option<Located>> {
     for base in (0..SEARCH_PAGES).map(|pages| inside.page() - pages * PAGE) {
-        let start = present(space.read_u32(memory, base))?;
+        let start = if_present(space.read_u32(memory, base))?;
         if !start.is_some_and(|start| start.to_le_bytes().starts_with(b"MZ")) {
             continue;
         }

@@ -3,9 +3,9 @@
 use hbp_core::{AddressSpace, Error, ErrorKind, Gpa, GuestMemory, Gva, PAGE_SIZE, Result};
 
 use super::list::{List, Visited};
-use super::locate::present;
 use super::text::{file_name, read_unicode_string};
 use super::{Windows, abi};
+use crate::bytes::if_present;
 use crate::pe::Image;
 use crate::table::TableBuilder;
 use crate::{Executable, Family, Os, Symbol, Task};
@@ -49,10 +49,10 @@ impl Windows {
         for module in modules {
             let mut read = |at, buffer: &mut [u8]| self.read_image(memory, &module, at, buffer);
             // A WOW64 process has a 32-bit library of the same name as well.
-            let Some(image) = present(Image::read(&mut read))?.flatten() else {
+            let Some(image) = if_present(Image::read(&mut read))?.flatten() else {
                 continue;
             };
-            let exports = present(image.exports(&mut read));
+            let exports = if_present(image.exports(&mut read));
             let Some(exports) = exports.map_err(|error| error.context(&module.name))? else {
                 continue;
             };
@@ -91,7 +91,7 @@ impl Windows {
         let mut other = None;
         for module in self.mapped_images(memory, task, name)? {
             let mut read = |at, buffer: &mut [u8]| self.read_image(memory, &module, at, buffer);
-            match present(Image::read(&mut read))?.flatten() {
+            match if_present(Image::read(&mut read))?.flatten() {
                 Some(image) if image.build == contents.build => {
                     return file.locate(pattern, module.base).map(Some);
                 }
@@ -163,7 +163,7 @@ impl Windows {
             }
             let file = [vads.subsection, vads.control_area, vads.file].into_iter();
             let file = { file }.try_fold(vad, |at, field| self.pointer(memory, at + field));
-            let Some(file) = present(file)?.map(|file| Gva(file.0 & !abi::FAST_REFERENCE_COUNT))
+            let Some(file) = if_present(file)?.map(|file| Gva(file.0 & !abi::FAST_REFERENCE_COUNT))
             else {
                 continue;
             };
@@ -188,7 +188,7 @@ impl Windows {
         at: Gva,
         wanted: &str,
     ) -> Result<Option<String>> {
-        let path = present(read_unicode_string(memory, self.space, at))?;
+        let path = if_present(read_unicode_string(memory, self.space, at))?;
         let name = path.as_deref().map(file_name);
         Ok(name
             .filter(|name| is_called(name, wanted))

@@ -3,9 +3,9 @@
 use hbp_core::{GuestMemory, Gva, Result, Root, printable};
 
 use super::list::{List, Visited};
-use super::locate::present;
 use super::text::{file_name, read_unicode_string};
 use super::{Windows, abi};
+use crate::bytes::if_present;
 use crate::{Process, Task, TaskIds};
 
 /// What [`Process::name`] allows. The kernel's own copy stops one byte short of it.
@@ -45,7 +45,8 @@ impl Windows {
         // Names are compared by their first 15 bytes on every system, so fetch the last one.
         if let Some(full) = layout.full_name.filter(|_| name.len() == NAME_LIMIT - 1) {
             let path = self.pointer(memory, process + full)?;
-            let path = present(read_unicode_string(memory, self.space, path))?.unwrap_or_default();
+            let path =
+                if_present(read_unicode_string(memory, self.space, path))?.unwrap_or_default();
             let rest = file_name(&path).as_bytes().strip_prefix(&*name);
             name.extend(rest.and_then(<[u8]>::first));
         }

@@ -1,20 +1,20 @@
 //! PE files.
 
-use std::path::PathBuf;
-
 use hbp_core::ErrorKind;
+use hbp_lab::host::Suite;
 use hbp_os::Executable;
 
 use crate::{DLL_GZ, damage, read_all};
+
+const WINE_DIRECTORY: &str = "usr/lib/x86_64-linux-gnu/wine/x86_64-windows";
 
 fn dll() -> Vec<u8> {
     read_all(flate2::read::GzDecoder::new(DLL_GZ))
 }
 
 fn wine(name: &str) -> Executable {
-    let root =
-        std::env::var_os("HBP_WINE").expect("HBP_WINE names Wine's x86_64-windows directory");
-    Executable::open(PathBuf::from(root).join(name)).unwrap()
+    let root = Suite::Bookworm.unpack(&["libwine"]).unwrap();
+    Executable::open(root.join(WINE_DIRECTORY).join(name)).unwrap()
 }
 
 #[test]
@@ -67,7 +67,7 @@ fn a_damaged_file_causes_no_panic() {
 }
 
 #[test]
-#[ignore = "needs Wine's PE files"]
+#[ignore = "needs Debian's packages"]
 fn wines_system_call_stubs_are_found_by_export() {
     let ntdll = wine("ntdll.dll");
     for name in [
@@ -88,7 +88,7 @@ fn wines_system_call_stubs_are_found_by_export() {
 }
 
 #[test]
-#[ignore = "needs Wine's PE files"]
+#[ignore = "needs Debian's packages"]
 fn wines_forwarders_and_variables_are_not_code() {
     let kernel32 = wine("kernel32.dll");
     assert!(kernel32.code("CreateFileW").is_some());

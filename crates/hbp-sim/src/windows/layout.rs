@@ -106,7 +106,7 @@ const STRUCTURES: &[(&str, usize, Fields)] = &[
     ("_SUBSECTION", 0x38, &[("ControlArea", 0)]),
     ("_CONTROL_AREA", 0x80, &[("FilePointer", CONTROL_AREA_FILE)]),
     ("_FILE_OBJECT", 0xd8, &[("FileName", FILE_NAME)]),
-    ("_MI_SYSTEM_INFORMATION", 0x2c40, &[("Hardware", HARDWARE)]),
+    ("_MI_SYSTEM_INFORMATION", 0x32c0, &[("Hardware", HARDWARE)]),
     (
         "_MI_HARDWARE_STATE",
         0x1c0,
