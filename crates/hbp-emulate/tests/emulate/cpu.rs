@@ -113,10 +113,8 @@ fn set_up() {
         (WRITABLE.start, writable),
     ] {
         // SAFETY: the mapping replaces nothing.
-        assert_eq!(
-            unsafe { mmap(at as _, PAGE, rights, flags, -1, 0) } as u64,
-            at
-        );
+        let mapped = unsafe { mmap(at as _, PAGE, rights, flags, -1, 0) };
+        assert_eq!(mapped as u64, at);
     }
     for signal in [SIGTRAP, SIGSEGV, SIGBUS, SIGILL, SIGFPE] {
         // SAFETY: zeros are a valid `sigaction`, and the handler has the shape that SA_SIGINFO asks for.

@@ -33,7 +33,7 @@ pub(crate) enum Stepping {
 
 /// The part of a reply that waits for the vCPU to run.
 pub(crate) enum Postponed {
-    Registers(Registers),
+    Registers(Box<Registers>),
     Instruction([u8; 16]),
     Access(Option<LoadData>),
 }

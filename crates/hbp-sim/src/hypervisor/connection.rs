@@ -126,6 +126,10 @@ impl Connection {
         let mut state = self.machine.lock();
         loop {
             self.check_guest(&state)?;
+            // As with Xen, a wake-up comes before events that are ready.
+            if self.woken.swap(false, Ordering::Relaxed) {
+                return Ok(None);
+            }
             let idle = self.machine.run_slice(&mut state, has_event);
             if has_event(&state) {
                 state.overlap();
@@ -133,7 +137,7 @@ impl Connection {
                 return Ok(state.monitor.ring.pop_front());
             }
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            if self.woken.swap(false, Ordering::Relaxed) || left == Some(Duration::ZERO) {
+            if left == Some(Duration::ZERO) {
                 return Ok(None);
             }
             state = if idle {

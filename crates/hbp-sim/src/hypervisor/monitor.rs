@@ -101,9 +101,9 @@ impl State {
         }
         vcpu.stepping = match (reply.action, vcpu.stepping) {
             (Action::Step, _) => Stepping::On,
-            (Action::FastStep { then }, _) | (_, Stepping::Fast { then }) => {
-                Stepping::Fast { then }
-            }
+            (Action::FastStep { then }, _) => Stepping::Fast { then },
+            // A fast step that an event interrupted goes on, unless the vCPU is sent elsewhere.
+            (_, fast @ Stepping::Fast { .. }) if reply.view.is_none() => fast,
             _ => Stepping::Off,
         };
         // Xen emulates an access only if it is still forbidden.
@@ -113,7 +113,9 @@ impl State {
             Action::EmulateInstruction(bytes) => Some(Postponed::Instruction(bytes)),
             Action::EmulateLoad(data) if !allowed => Some(Postponed::Access(Some(data))),
             Action::EmulateAccess if !allowed => Some(Postponed::Access(None)),
-            _ => reply.registers.cloned().map(Postponed::Registers),
+            _ => reply
+                .registers
+                .map(|new| Postponed::Registers(Box::new(new.clone()))),
         };
         if let Action::Reinject { length } = reply.action {
             vcpu.reinjected = Some(length);

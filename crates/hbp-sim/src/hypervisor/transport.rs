@@ -9,6 +9,7 @@ use hbp_core::{
 };
 
 use super::{Connection, need};
+use crate::cpu::Stepping;
 
 impl GuestMemory for Connection {
     fn read(&mut self, at: Gpa, buffer: &mut [u8]) -> Result<()> {
@@ -81,7 +82,11 @@ impl Transport for Connection {
     }
 
     fn settled(&mut self, vcpu: VcpuId) -> Result<bool> {
-        self.call("settled", |state| Ok(state.vcpu(vcpu)?.is_settled()))
+        self.call("settled", |state| {
+            let vcpu = state.vcpu(vcpu)?;
+            let owes_step = vcpu.stepping == Stepping::On && vcpu.waits_on.is_none();
+            Ok(vcpu.is_settled() && !owes_step)
+        })
     }
 
     fn waker(&self) -> Waker {

@@ -65,6 +65,7 @@ fn step_once(rig: &mut Rig, code: &[u8], arguments: [u64; 4]) -> (u64, u64) {
     rig.monitor.write(frame.at(0), &code[..1]).unwrap();
     rig.machine.interrupt(FIRST, 32).unwrap();
     rig.answer(Action::Step, None);
+    assert!(!rig.monitor.settled(FIRST).unwrap());
     let event = rig.event();
     assert_eq!(event.kind, EventKind::Stepped);
     (event.registers.rip.wrapping_sub(at.0), event.registers.rcx)
@@ -285,4 +286,22 @@ fn a_stalled_vcpu_carries_out_its_reply_and_no_more() {
     assert_eq!(rig.monitor.registers(FIRST).unwrap().ip(), code + 1);
     rig.machine.stall(FIRST, false).unwrap();
     assert_eq!(job.wait(), Ok(0));
+}
+
+#[test]
+fn an_interrupted_fast_step_goes_on_unless_the_reply_names_a_view() {
+    for moved in [false, true] {
+        let mut rig = Rig::new();
+        let (then, during) = (rig.view(), rig.view());
+        let ((code, frame), (data, watched)) = (rig.add(&[0xcc, 0x07, 0xcc]), rig.add(&[]));
+        rig.restrict(during, watched, Rights::NONE);
+        rig.machine.start(Call::new(code).args([data.0]));
+        rig.event();
+        rig.monitor.write(frame.at(0), &[0x8b]).unwrap(); // mov eax, [rdi]
+        rig.answer(Action::FastStep { then }, None);
+        rig.violation();
+        rig.restrict(during, watched, Rights::ALL);
+        rig.answer(Action::Run, moved.then_some(during));
+        assert_eq!(rig.event().view, if moved { during } else { then });
+    }
 }
