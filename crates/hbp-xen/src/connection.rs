@@ -10,6 +10,7 @@ use hbp_core::{Capabilities, Error, ErrorKind, GuestInfo, Result, Verdict};
 use crate::channel::{Bell, Channel};
 use crate::control::Control;
 use crate::doctor::{self, Guest, Machine};
+use crate::fast_path::Recorder;
 use crate::host::{Called, Host};
 use crate::memory::Cache;
 use crate::monitor::Monitor;
@@ -28,6 +29,8 @@ pub struct Xen {
     pub(crate) bell: Arc<Bell>,
     pub(crate) watcher: Watcher,
     pub(crate) monitor: Option<Monitor>,
+    /// Present if Xen has the fast path for this guest.
+    pub(crate) recorder: Option<Recorder>,
     pub(crate) vcpus: Vec<Vcpu>,
     pub(crate) spin: Duration,
     pub(crate) cache: Cache,
@@ -69,6 +72,7 @@ impl Xen {
                 capabilities,
             ),
             watcher: Watcher::start(&control, &status, bell.clone())?,
+            recorder: Recorder::detect(&control, guest.vcpus).filter(|_| capabilities.views),
             control,
             channel,
             bell,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use hbp_core::{Gfn, Rights, VcpuId, ViewId};
 
 use crate::host::{Called, Failure, Host, call};
+use crate::mapping::Mapping;
 use crate::sys::{self, Domctl, Padded};
 
 const KIB_PER_FRAME: u64 = 4;
@@ -215,6 +216,11 @@ impl Control {
             Err(Failure {
                 errno: libc::ESRCH, ..
             }) => Ok(false),
+            // Xen answers only while the ring is on. A mapping costs more, and misses devices.
+            Err(Failure {
+                errno: libc::ENODEV,
+                ..
+            }) => Ok(Mapping::new(self, Gfn(frame), 1)?.page(0).is_ok()),
             found => found.map(|_| true),
         }
     }

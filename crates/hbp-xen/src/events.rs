@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use hbp_core::{Action, Error, ErrorKind, Event, Reply, Result, VcpuId, ViewId};
 
+use crate::fast_path::Recorder;
 use crate::ring::SLOTS;
 use crate::vcpu::Vcpu;
 use crate::{Xen, sys, wire};
@@ -18,6 +19,7 @@ impl Xen {
         // A timeout too long for the clock is none.
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let mut may_spin = !self.spin.is_zero();
+        let mut slept = false;
         loop {
             self.heed_watcher()?;
             if self.bell.take_wake() {
@@ -27,12 +29,16 @@ impl Xen {
                 return Ok(true);
             }
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            if left == Some(Duration::ZERO) {
+            // Records are left to gather until Xen says that they are due.
+            let records_due = slept && self.recorder.as_ref().is_some_and(Recorder::has_records);
+            if records_due || left == Some(Duration::ZERO) {
                 return Ok(false);
             }
             if std::mem::take(&mut may_spin) {
                 self.spin_for(left.map_or(self.spin, |left| left.min(self.spin)));
-            } else if !self.checked(self.channel.sleep(left))? {
+            } else if self.checked(self.channel.sleep(left))? {
+                slept = true;
+            } else {
                 return Ok(false);
             }
         }

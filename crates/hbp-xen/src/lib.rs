@@ -23,6 +23,7 @@ mod control;
 mod doctor;
 mod domain;
 mod events;
+mod fast_path;
 mod frames;
 mod host;
 mod library;

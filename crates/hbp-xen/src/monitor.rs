@@ -3,6 +3,7 @@
 use hbp_core::{Error, ErrorKind, Monitoring, Result, VcpuId};
 
 use crate::control::Control;
+use crate::fast_path::Recorder;
 use crate::host::{Called, Failure};
 use crate::ring::Ring;
 use crate::vcpu::Vcpu;
@@ -151,6 +152,7 @@ impl Xen {
             // Otherwise it goes when the device is closed.
             let _ = self.channel.unbind(monitor.port);
         }
+        self.recorder.iter_mut().for_each(Recorder::unmap);
         self.vcpus.fill(Vcpu::default());
     }
 

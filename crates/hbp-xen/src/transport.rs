@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hbp_core::fast_path::FastPath;
 use hbp_core::{
     CacheCounts, Error, ErrorKind, Event, Gfn, GuestInfo, Monitoring, Registers, Reply, Result,
     Rights, Transport, VcpuId, ViewId, Waker,
@@ -117,7 +118,15 @@ impl Transport for Xen {
             let cause = format!("frame {frame} cannot have the rights {rights} on Xen");
             return Err(Error::new(ErrorKind::InvalidInput, cause));
         }
-        self.call(|control| control.set_rights(view, frames))
+        let only_lifts = || frames.iter().all(|(_, rights)| *rights == Rights::ALL);
+        self.call(|control| match control.set_rights(view, frames) {
+            // The ring is off, and then Xen lifts a restriction by itself when the guest meets it.
+            Err(Failure {
+                errno: libc::ENODEV,
+                ..
+            }) if only_lifts() => Ok(()),
+            other => other,
+        })
     }
 
     fn create_views(&mut self, count: usize) -> Result<Vec<ViewId>> {
@@ -180,6 +189,10 @@ impl Transport for Xen {
     fn remove_frames(&mut self, frames: Range<Gfn>) -> Result<()> {
         self.status()?;
         self.remove_spare(frames)
+    }
+
+    fn fast_path(&mut self) -> Option<&mut dyn FastPath> {
+        self.recorder.is_some().then_some(self)
     }
 
     fn set_spin(&mut self, limit: Duration) {

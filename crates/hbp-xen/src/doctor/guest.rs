@@ -208,6 +208,20 @@ mod tests {
     }
 
     #[test]
+    fn shadow_paging_is_told_apart_from_pv() {
+        let cure = |hvm| {
+            Guest {
+                hvm,
+                ..Guest::default()
+            }
+            .kind()
+            .cure
+            .unwrap()
+        };
+        assert!(cure(true).contains("`hap = 1`") && cure(false).contains("pvh"));
+    }
+
+    #[test]
     fn a_missing_trap_flag_is_a_fault_and_a_balloon_a_warning() {
         let guest = Guest {
             hvm: true,

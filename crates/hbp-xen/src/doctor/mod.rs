@@ -63,6 +63,7 @@ fn examine(guest: Option<&str>, findings: &mut Vec<Finding>) -> Result<(), Findi
     }
     let machine = Machine::survey(&host).map_err(|failure| failure.finding("processor"))?;
     findings.extend([machine.processor(), machine.views(), machine.memory()]);
+    findings.push(crate::fast_path::finding());
     let Some(wanted) = guest else { return Ok(()) };
 
     let (control, name, status) =

@@ -75,19 +75,11 @@ fn a_small_paging_pool_is_refused_before_any_change() {
 #[test]
 #[ignore = "needs the lab"]
 fn memory_below_maxmem_is_refused() {
-    let _guest = tiny::builder().set("maxmem", 64).create_paused();
-    refused("guest memory", "memory = 64");
-}
-
-#[test]
-#[ignore = "needs the lab"]
-fn shadow_paging_is_refused() {
     let _guest = tiny::builder()
-        .set("hap", 0)
+        .set("maxmem", 64)
         .unset("altp2m")
-        .set("shadow_memory", 8)
         .create_paused();
-    refused("guest type", "hap = 1");
+    refused("guest memory", "memory = 64");
 }
 
 #[test]

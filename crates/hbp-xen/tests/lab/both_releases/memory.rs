@@ -1,6 +1,6 @@
 //! Reading and writing a guest, its registers, and spare frames.
 
-use hbp_core::{ErrorKind, Gfn, Gpa, GuestMemory, Transport, VcpuId};
+use hbp_core::{ErrorKind, Gfn, Gpa, GuestMemory, Rights, Transport, VcpuId, ViewId};
 use hbp_lab::{guest, xl};
 use hbp_xen::{State, Xen};
 
@@ -104,6 +104,8 @@ fn attaching_again_uses_the_same_frames_and_leaks_nothing() {
             xen.destroy_views().unwrap();
             xen.remove_frames(ranges[0].start..ranges[1].end).unwrap();
             stop(xen);
+            xen.set_rights(ViewId::HOST, &[(SITE.frame(), Rights::ALL)])
+                .unwrap();
             xen.unpause().unwrap();
         }
         let memory = hbp_xen::domains().unwrap().pop().unwrap().memory;
