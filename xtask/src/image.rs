@@ -9,10 +9,10 @@ use hbp_lab::{Config, paths};
 
 use crate::files::Files;
 
-const XEN_ARGS: &str = "console=com1 com1=115200,8n1 dom0_mem=640M dom0_max_vcpus=1 altp2m=1 hap_1gb=0 hap_2mb=0 \
+const XEN_ARGS: &str = "console=com1 com1=115200,8n1 dom0_mem=640M,max:640M dom0_max_vcpus=1 altp2m=1 hap_1gb=0 hap_2mb=0 \
     spec-ctrl=no xpti=no pv-l1tf=no bootscrub=0 smt=1 no-real-mode noreboot";
-const DOM0_ARGS: &str =
-    "console=hvc0 quiet mitigations=off cryptomgr.notests nomodeset rootfstype=ramfs";
+const DOM0_ARGS: &str = "console=hvc0 quiet mitigations=off cryptomgr.notests nomodeset rootfstype=ramfs \
+    rodata=off ipv6.disable=1 swiotlb=4096 init_on_alloc=0";
 const DOM0_MODULES: [&str; 6] = [
     "xen-privcmd",
     "xen-evtchn",
@@ -100,7 +100,10 @@ impl Packages {
             .arg(config.xen_image.as_ref().unwrap_or(&packaged));
         fs::write(cd.join("xen"), xen.bytes()?)?;
         fs::copy(&self.kernel.elf, cd.join("vmlinux"))?;
-        fs::write(cd.join("initrd"), self.dom0(config, agent)?.initramfs("")?)?;
+        fs::write(
+            cd.join("initrd"),
+            self.dom0(config, agent, directory)?.initramfs("")?,
+        )?;
         let line = format!(
             "/xen {XEN_ARGS} {} --- /vmlinux {DOM0_ARGS} --- /initrd",
             config.xen_args
@@ -140,7 +143,7 @@ impl Packages {
         Ok(())
     }
 
-    fn dom0(&self, config: &Config, agent: &Path) -> Result<Files> {
+    fn dom0(&self, config: &Config, agent: &Path, scratch: &Path) -> Result<Files> {
         let mut files = Files::default();
         self.add_userland(&mut files, "")?;
         files.add("/init", include_str!("../lab/dom0-init.sh"));
@@ -162,7 +165,10 @@ impl Packages {
             .into_iter()
             .try_for_each(|name| self.add_module(name, &mut modules))?;
         for (order, (name, bytes)) in modules.into_iter().enumerate() {
-            files.add(format!("/lib/modules/{order:02}-{name}.ko"), bytes);
+            files.add(
+                format!("/lib/modules/{order:02}-{name}.ko"),
+                lighten(&bytes, scratch)?,
+            );
         }
         Ok(files)
     }
@@ -249,7 +255,9 @@ impl Packages {
                 "-d".into(),
                 grub.join("usr/lib/grub/i386-xen_pvh"),
             ])
-            .args("-O i386-xen_pvh -p / -o grub -m memdisk -c grub.cfg memdisk newc linux".split(' '))
+            .args(
+                "-O i386-xen_pvh -p / -o grub -m memdisk -c grub.cfg memdisk newc linux".split(' '),
+            )
             .dir(scratch)
             .run()?;
         let image = fs::read(scratch.join("grub"))?;
@@ -258,4 +266,15 @@ impl Packages {
         }
         Ok(image)
     }
+}
+
+/// Drops a module's signature and types: checking them takes dom0 seconds.
+fn lighten(module: &[u8], scratch: &Path) -> Result<Vec<u8>> {
+    let path = scratch.join("module.ko");
+    fs::write(&path, module)?;
+    Tool::new("objcopy")
+        .arg("--remove-section=.BTF")
+        .arg(&path)
+        .run()?;
+    Ok(fs::read(path)?)
 }

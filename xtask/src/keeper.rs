@@ -68,6 +68,10 @@ impl Keeper {
         }
         bochs.kill()?;
         bochs.wait()?;
+        if self.lifetime.is_none() && turn.try_lock().is_ok() {
+            remove(&self.directory);
+        }
+        // The logs stay, for whoever finds the lab gone.
         for large in ["boot.iso", "mailbox"] {
             _ = fs::remove_file(self.directory.join(large));
         }
@@ -103,6 +107,12 @@ pub(crate) fn start(directory: &Path, bochs: &Path, lifetime: Option<Duration>) 
         fs::read_to_string(directory.join("keeper.log"))?
     );
     Ok(())
+}
+
+/// Removes all traces of a lab that nobody else knows of.
+pub(crate) fn remove(directory: &Path) {
+    _ = fs::remove_dir_all(directory);
+    _ = fs::remove_file(turn_of(directory));
 }
 
 pub(crate) fn is_alive(directory: &Path) -> bool {

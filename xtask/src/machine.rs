@@ -214,8 +214,7 @@ impl Drop for Machine {
     fn drop(&mut self) {
         if !self.kept {
             _ = keeper::stop(&self.directory);
-            _ = fs::remove_dir_all(&self.directory);
-            _ = fs::remove_file(keeper::turn_of(&self.directory));
+            keeper::remove(&self.directory);
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Builds and runs the lab. `docs/lab.md` is the manual.
 
+mod bindings;
 mod bochs;
 mod boots;
 mod cargo;
@@ -29,6 +30,10 @@ enum Task {
     Lab(Box<lab::Lab>),
     /// Build Xen with the fast path, and print the image's path
     Xen(xen::Xen),
+    /// Fetch and build all that the tests' labs are made of, without booting one
+    Prepare,
+    /// Rewrite hbp-xen's bindings from the installed headers
+    Bindings,
     #[command(hide = true)]
     Keeper(keeper::Keeper),
 }
@@ -39,6 +44,8 @@ fn main() -> ExitCode {
         Task::Test(test) => test.run(),
         Task::Lab(lab) => lab.run(),
         Task::Xen(xen) => xen.run(),
+        Task::Prepare => test::prepare().map(|()| ExitCode::SUCCESS),
+        Task::Bindings => bindings::generate().map(|()| ExitCode::SUCCESS),
         Task::Keeper(keeper) => keeper.run().map(|()| ExitCode::SUCCESS),
     };
     result.unwrap_or_else(|error| {

@@ -14,7 +14,7 @@ use crate::cargo::{self, Artifact};
 use crate::files::Files;
 use crate::machine::Machine;
 use crate::suite::{self, LabTest, Tally};
-use crate::{bochs, image};
+use crate::{bindings, bochs, image};
 
 const LABS_AT_ONCE: usize = 2;
 /// For a lab test, and for a binary of host tests.
@@ -22,7 +22,7 @@ const TEST_LIMIT: Duration = Duration::from_secs(900);
 
 #[derive(clap::Args)]
 pub(crate) struct Test {
-    /// Run only these parts: the host's tests, all the lab's, or one boot's
+    /// Run only these parts: the host's tests, the check of Xen's bindings, all lab tests, or one boot's
     #[arg(long, value_delimiter = ',', value_name = "PART", value_parser = parts())]
     only: Vec<String>,
     /// Run only this package's tests
@@ -34,7 +34,7 @@ pub(crate) struct Test {
 
 fn parts() -> PossibleValuesParser {
     PossibleValuesParser::new(
-        ["host", "lab"]
+        ["host", "bindings", "lab"]
             .into_iter()
             .chain(BOOTS.iter().map(|boot| boot.name)),
     )
@@ -62,6 +62,12 @@ impl Test {
         let tally = Tally::default();
         if self.wants("host") {
             self.run_on_host(&built, &scope, &tally)?;
+        }
+        if self.wants("bindings") && self.package.is_none() && self.filter.is_empty() {
+            match bindings::check() {
+                Ok(()) => tally.pass(1),
+                Err(error) => tally.fail("Xen's bindings".into(), &format!("{error:#}")),
+            }
         }
         let mut tests = suite::list(&built)?;
         tests.retain(|test| test.matches(&self.filter));
@@ -116,6 +122,14 @@ impl Test {
         }
         Ok(())
     }
+}
+
+pub(crate) fn prepare() -> Result<()> {
+    image::require_tools()?;
+    bochs::program()?;
+    BOOTS
+        .iter()
+        .try_for_each(|boot| image::Packages::fetch(&(boot.config)()?).map(drop))
 }
 
 fn run_boot(boot: &Boot, tests: &[LabTest], built: &[Artifact], tally: &Tally) -> Result<()> {
