@@ -39,6 +39,7 @@ mod cpu;
 mod hypervisor;
 mod job;
 mod layout;
+pub mod linux;
 mod machine;
 mod page;
 mod ram;

@@ -1,0 +1,65 @@
+//! A guest that keeps itself busy.
+
+use std::time::Duration;
+
+use hbp_core::{Result, VcpuId};
+
+use super::{Linux, Thread};
+use crate::{Call, Failure, Job, Machine};
+
+const PAUSE: Duration = Duration::from_millis(100);
+
+/// Each process's name, user and files.
+#[rustfmt::skip]
+const PROCESSES: [(&str, u32, &[&str]); 4] = [
+    ("nginx", 33, &["/var/www/index.html", "/var/www/style.css", "/var/log/nginx/access.log"]),
+    ("sshd", 0, &["/etc/ssh/sshd_config", "/etc/passwd"]),
+    ("postgres", 105, &["/var/lib/postgresql/base/5/1259", "/var/lib/postgresql/global/pg_control"]),
+    ("cron", 0, &["/etc/crontab"]),
+];
+
+impl Linux {
+    /// A guest on two vCPUs whose processes open, read and close about ten files a second. A
+    /// thread drives them until the machine is [destroyed](Machine::destroy).
+    pub fn demo() -> Result<Self> {
+        let machine = Machine::builder().vcpus(2).build()?;
+        let linux = Self::builder().kaslr(true).boot_on(machine)?;
+        let mut processes = Vec::new();
+        for (&(name, uid, files), vcpu) in PROCESSES.iter().zip([0, 1].into_iter().cycle()) {
+            let process = linux.spawn(name)?.on(VcpuId(vcpu));
+            process.set_uid(uid)?;
+            processes.push((process, files));
+        }
+        let guest = linux.clone();
+        std::thread::Builder::new()
+            .name("hbp-sim-demo".into())
+            .spawn(move || -> Result<()> {
+                for round in 0.. {
+                    for (process, files) in &processes {
+                        std::thread::sleep(PAUSE);
+                        guest.read_file(process, files[round % files.len()])?;
+                    }
+                }
+                Ok(())
+            })?;
+        Ok(linux)
+    }
+
+    fn read_file(&self, process: &Thread, path: &str) -> Result<()> {
+        let descriptor = outlast(&process.start_open(path)?)?;
+        let buffer = process.data(&[0; 512])?;
+        let read = Call::new(self.symbol("vfs_read")?).args([0, buffer.0, 512, 0]);
+        outlast(&process.start(read)?)?;
+        outlast(&process.start(Call::new(self.symbol("close_fd")?).args([descriptor]))?).map(drop)
+    }
+}
+
+/// Waits for a job however long a monitor holds its vCPU.
+fn outlast(job: &Job) -> Result<u64> {
+    loop {
+        match job.wait() {
+            Err(Failure::Stuck(_)) if job.result().is_none() => std::thread::sleep(PAUSE),
+            ending => return Ok(ending?),
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Libraries in the page cache, and the areas that map them.
+
+use hbp_core::{Gpa, Gva, Result};
+
+use super::kernel::{Kernel, Memory, PAGE};
+use super::structures::{
+    AREA, DENTRY, FILE, MAPLE_TREE, MAPPING, MM, OLD_MM, PAGE as PAGE_STRUCT, PG_UPTODATE, XA_NODE,
+};
+use super::{Library, Release, invalid, quads};
+use crate::Page;
+
+const VMEMMAP: Gva = Gva(0xffff_ea00_0000_0000);
+const LIBRARIES: Gva = Gva(0x7f00_0000_0000);
+const VM_READ_EXEC: u64 = 5;
+/// One maple leaf holds the areas, and the gaps below and above them.
+const MAPLE_SLOTS: usize = 16;
+/// The low bits of a pointer to a leaf that is its tree's root.
+const MAPLE_ROOT_LEAF: u64 = 0b1110;
+const XA_NODE_MARK: u64 = 2;
+/// One XArray node holds a file's pages.
+const PAGE_LIMIT: u64 = 64;
+
+pub(super) struct CachedFile {
+    library: Library,
+    at: Gva,
+    frames: Gpa,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Area {
+    pub(super) at: Gva,
+    pub(super) start: Gva,
+    end: Gva,
+    /// Its place in the kernel's list of cached files.
+    pub(super) file: usize,
+}
+
+impl Kernel {
+    /// Maps a library above the others of `tid`'s process, which start at a place of its own.
+    pub(super) fn map_library(&mut self, tid: u32, library: &Library) -> Result<Area> {
+        let (pid, file) = (self.task(tid)?.pid, self.cache(library)?);
+        let Memory { mm, space, areas } = &self.process(tid)?.memory;
+        let mut memory = Memory {
+            mm: *mm,
+            space: *space,
+            areas: areas.clone(),
+        };
+        let start = memory
+            .areas
+            .last()
+            .map_or(LIBRARIES + u64::from(pid) * 0x21_3000, |last| last.end);
+        let area = self.add_area(&mut memory, start, file)?;
+        self.process(tid)?.memory = memory;
+        Ok(area)
+    }
+
+    pub(super) fn add_area(
+        &mut self,
+        memory: &mut Memory,
+        start: Gva,
+        file: usize,
+    ) -> Result<Area> {
+        if memory.areas.len() == MAPLE_SLOTS - 2 {
+            let cause = format!(
+                "a process of the model maps at most {} libraries",
+                MAPLE_SLOTS - 2
+            );
+            return Err(invalid(cause).cure("put more functions in each"));
+        }
+        let CachedFile {
+            library,
+            at,
+            frames,
+        } = &self.files[file];
+        let pages = (library.bytes().len() as u64).div_ceil(PAGE);
+        self.map(memory.space, start, *frames, pages, Page::CODE)?;
+        let end = start + pages * PAGE;
+        let fields = [
+            ("vm_start", start.0),
+            ("vm_end", end.0),
+            ("vm_flags", VM_READ_EXEC),
+            ("vm_file", at.0),
+        ];
+        let area = Area {
+            at: self.create(&AREA, &fields)?,
+            start,
+            end,
+            file,
+        };
+        let previous = memory.areas.last().map(|previous| previous.at);
+        memory.areas.push(area);
+        match (self.settings.release, previous) {
+            (Release::V5_10, Some(previous)) => {
+                self.set(previous, &AREA, &[("vm_next", area.at.0)])?
+            }
+            (Release::V5_10, None) => self.set(memory.mm, &OLD_MM, &[("mmap", area.at.0)])?,
+            _ => self.rebuild_tree(memory)?,
+        }
+        Ok(area)
+    }
+
+    fn rebuild_tree(&mut self, memory: &Memory) -> Result<()> {
+        // The parent, the last address of each slot but the final one, and the slots.
+        let mut node = [0; 2 * MAPLE_SLOTS];
+        node[1] = memory.areas[0].start.0 - 1;
+        for (slot, area) in (1..).zip(&memory.areas) {
+            (node[1 + slot], node[MAPLE_SLOTS + slot]) = (area.end.0 - 1, area.at.0);
+        }
+        if let Some(last) = node[..MAPLE_SLOTS].get_mut(2 + memory.areas.len()) {
+            *last = u64::MAX;
+        }
+        let at = self.allocate(size_of_val(&node) as u64)?;
+        self.machine.write(self.space, at, &quads(node))?;
+        self.set(
+            memory.mm + MM.offset("mm_mt"),
+            &MAPLE_TREE,
+            &[("ma_root", at.0 | MAPLE_ROOT_LEAF)],
+        )
+    }
+
+    /// Reads a library into the page cache, unless it is there: all processes share its frames.
+    fn cache(&mut self, library: &Library) -> Result<usize> {
+        if let Some(known) = self.files.iter().position(|file| file.library == *library) {
+            return Ok(known);
+        }
+        let pages = (library.bytes().len() as u64).div_ceil(PAGE);
+        if pages > PAGE_LIMIT {
+            return Err(invalid(format!(
+                "a library of the model has at most {PAGE_LIMIT} pages"
+            ))
+            .cure("split it"));
+        }
+        let first = self.machine.allocate(pages)?;
+        self.machine.write_physical(first.at(0), library.bytes())?;
+        let node = self.create(&XA_NODE, &[])?;
+        let mapping = self.create(&MAPPING, &[("i_pages", node.0 | XA_NODE_MARK)])?;
+        for index in 0..pages {
+            let page = VMEMMAP + (first.0 + index) * PAGE_STRUCT.size();
+            if self.machine.translate(self.space, page).is_err() {
+                self.machine
+                    .load(self.space, page.page(), &[], Page::DATA.used())?;
+            }
+            self.set(
+                page,
+                &PAGE_STRUCT,
+                &[
+                    ("flags", 1 << PG_UPTODATE),
+                    ("mapping", mapping.0),
+                    ("index", index),
+                ],
+            )?;
+            self.put(node + XA_NODE.offset("slots") + 8 * index, page.0)?;
+        }
+        let name = self.allocate(library.name().len() as u64 + 1)?;
+        self.machine
+            .write(self.space, name, library.name().as_bytes())?;
+        let dentry = self.create(&DENTRY, &[("d_name", name.0)])?;
+        let at = self.create(&FILE, &[("f_mapping", mapping.0), ("f_path", dentry.0)])?;
+        self.files.push(CachedFile {
+            library: library.clone(),
+            at,
+            frames: first.at(0),
+        });
+        Ok(self.files.len() - 1)
+    }
+}
