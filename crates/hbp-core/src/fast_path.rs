@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use crate::{Gpa, Gva, Registers, Result, Root, VcpuId, ViewId};
 
 /// Deals with hits and CR3 writes without an event. Use it while monitoring, whose end turns it
-/// off and drops the records that were not drained.
+/// off. The last records can be drained after that, and after the guest's end.
 ///
 /// The hypervisor finishes a hit or leaves it untouched. If the instruction would fault or violate
 /// the step view, the vCPU is being stepped or debugged, or its buffer is full, there is no record
