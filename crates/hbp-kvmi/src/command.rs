@@ -37,7 +37,7 @@ pub(crate) const CONTROL_SINGLESTEP: Id = Id(63, "CONTROL_SINGLESTEP");
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Command<'a> {
     GetVersion,
-    CheckCommand(Id),
+    Check(Id),
     CheckEvent(u8),
     GetGuestInfo,
     Pause(VcpuId),
@@ -63,7 +63,7 @@ impl Command<'_> {
     pub(crate) fn id(&self) -> Id {
         match self {
             Self::GetVersion => GET_VERSION,
-            Self::CheckCommand(..) => CHECK_COMMAND,
+            Self::Check(..) => CHECK_COMMAND,
             Self::CheckEvent(..) => CHECK_EVENT,
             Self::GetGuestInfo => GET_GUEST_INFO,
             Self::Pause(..) => PAUSE_VCPU,
@@ -93,7 +93,7 @@ impl Command<'_> {
         let switch = |event: u8, on: bool| u64::from(event) | u64::from(on) << 16;
         match *self {
             Self::GetVersion | Self::GetGuestInfo | Self::GetMaxFrame | Self::CreateView => {}
-            Self::CheckCommand(id) => words(output, [id.0.into()]),
+            Self::Check(id) => words(output, [id.0.into()]),
             Self::CheckEvent(event) => words(output, [event.into()]),
             // `wait` stays zero: only the event proves that the vCPU has stopped.
             Self::Pause(vcpu) => words(output, [vcpu.0.into(), 0]),

@@ -20,7 +20,7 @@ const LARGEST: usize = 65536;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Greeting {
     pub uuid: u128,
-    /// Seconds since 1970. QEMU renews it when the guest is reset.
+    /// A time, whose unit differs between QEMUs. A reset of the guest renews it.
     pub started: u64,
     pub name: String,
 }

@@ -261,7 +261,8 @@ impl Link {
     fn closed(&mut self) -> Error {
         let refused = || {
             Error::new(ErrorKind::Host, "QEMU hung up right after the handshake").cure(
-                "if its introspection object has a `key=`, give hbp that secret as the cookie",
+                "if its introspection object has a `key=`, give hbp that secret as the cookie; \
+                 if not, look in its log for a kernel without KVMi",
             )
         };
         let error = self.fate.take().map_or_else(refused, Fate::learn);

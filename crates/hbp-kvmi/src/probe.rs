@@ -59,7 +59,7 @@ pub(crate) struct Host {
 impl Host {
     pub(crate) fn probe(link: &mut Link) -> Result<Self> {
         let switches_views = check_version(link)?;
-        let commands = COMMANDS.map(|id| (Command::CheckCommand(id), id.1));
+        let commands = COMMANDS.map(|id| (Command::Check(id), id.1));
         let events = EVENTS.map(|(event, name)| (Command::CheckEvent(event), name));
         for (check, name) in commands.into_iter().chain(events) {
             if let Err(status) = status_once_allowed(link, check)? {
@@ -80,14 +80,14 @@ impl Host {
 
         let mut allows = |check| Ok::<_, Error>(link.try_call(check)?.is_ok());
         let mut warnings = Vec::new();
-        if allows(Command::CheckCommand(command::CONTROL_VM_EVENTS))? {
+        if allows(Command::Check(command::CONTROL_VM_EVENTS))? {
             for event in [event::UNHOOK, event::CREATE_VCPU] {
                 warnings.extend(allows(Command::CheckEvent(event))?.then_some(event));
             }
         }
         let mut views_lack = Vec::from_iter((!switches_views).then_some("EPTP switching"));
         for id in VIEW_COMMANDS {
-            views_lack.extend((!allows(Command::CheckCommand(id))?).then_some(id.1));
+            views_lack.extend((!allows(Command::Check(id))?).then_some(id.1));
         }
         Ok(Self {
             vcpus: vcpus as u16,

@@ -108,7 +108,7 @@ pub(crate) fn refusal(command: &str, status: i32) -> Error {
         |kind, why: &str| Error::new(kind, format!("the KVMi host refused {command}: {why}"));
     match status {
         NOT_ALLOWED => refused(ErrorKind::Unsupported, "it is not allowed")
-            .cure("allow it in the `command=` and `event=` lists of QEMU's introspection object"),
+            .cure("let QEMU's introspection object allow every command and event"),
         UNSUPPORTED | UNKNOWN_COMMAND => refused(ErrorKind::Unsupported, "it is not supported")
             .cure("use a kvmi-v7 kernel on an Intel CPU with EPT"),
         NOT_STARTED => refused(ErrorKind::Host, "the vCPU has not started")

@@ -65,7 +65,7 @@ fn commands_to_the_guest_match_the_headers() {
     assert_sent(Command::GetGuestInfo, "KVMI_GET_GUEST_INFO", &[]);
     let body = make("kvmi_check_command", &[("id", 63)]);
     assert_sent(
-        Command::CheckCommand(command::CONTROL_SINGLESTEP),
+        Command::Check(command::CONTROL_SINGLESTEP),
         "KVMI_CHECK_COMMAND",
         &[body],
     );
