@@ -48,6 +48,18 @@ pub(crate) const BOOTS: &[Boot] = &[
         also: &["::everywhere::"],
     },
     Boot {
+        name: "patched",
+        config: || {
+            Ok(Config {
+                xen_image: Some(crate::xen::Xen::default().image()?),
+                vcpus: 2,
+                ..Config::default()
+            })
+        },
+        only: &["::patched::"],
+        also: &[],
+    },
+    Boot {
         name: "misconfigured",
         config: || {
             Ok(Config {
