@@ -206,6 +206,7 @@ impl Image {
             self.define(&mut data, name, &quads([value]));
         }
         self.define(&mut data, "_edata", &[]);
+        self.mark("_end", 'B', data.end() + 2 * PAGE);
         let (letter, per_cpu) = match settings.release {
             Release::V7_0 => ('D', data.end() + PAGE),
             _ => ('A', 0),
