@@ -1,0 +1,209 @@
+//! Describing a breakpoint or a watch, and arming it.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use hbp_core::{Error, ErrorKind, Result};
+use hbp_strategy::{Hiding, Strategy};
+
+use crate::dispatcher::{Command, Handler, Sensor, SyncHandler};
+use crate::engine::{Request, Selector};
+use crate::queue::Queue;
+use crate::{AsyncHit, Binding, Breakpoint, Captures, Guest, Hit, Target, Watch};
+
+const USUAL_QUEUE: usize = 1 << 16;
+
+/// A breakpoint or a watch that is not armed yet. [`capture`](Self::capture) and
+/// [`on_hit`](Self::on_hit) arm it, or say why they cannot and leave the guest as it was.
+///
+/// Closures run on hbp's own thread while the vCPU waits. One that overruns the
+/// [deadline](crate::Attach::deadline) makes hbp detach.
+#[must_use = "nothing is armed until `capture` or `on_hit` is awaited"]
+pub struct Builder {
+    guest: Guest,
+    targets: Vec<Target>,
+    request: Request,
+    on_return: Option<SyncHandler>,
+    queue: usize,
+    lossless: bool,
+    rate_limit: Option<u32>,
+}
+
+impl Builder {
+    pub(crate) fn new(guest: Guest, target: Target, watch: Option<Watch>) -> Self {
+        Self {
+            guest,
+            targets: vec![target],
+            request: Request {
+                watch,
+                ..Request::default()
+            },
+            on_return: None,
+            queue: USUAL_QUEUE,
+            lossless: false,
+            rate_limit: None,
+        }
+    }
+
+    /// Adds another target, with the same options and the same handler.
+    pub fn and(mut self, target: impl Into<Target>) -> Self {
+        self.targets.push(target.into());
+        self
+    }
+
+    /// How it traps and is passed: [`strategy::Auto`](crate::strategy::Auto) unless set.
+    pub fn strategy(mut self, strategy: impl Strategy) -> Self {
+        self.request.strategy = Arc::new(strategy);
+        self
+    }
+
+    /// How reads of its page are answered: [`hiding::Auto`](crate::hiding::Auto) unless set.
+    pub fn hiding(mut self, hiding: impl Hiding) -> Self {
+        self.request.hiding = Arc::new(hiding);
+        self
+    }
+
+    /// Keeps it to the processes of this name, with all their threads and across `exec`. If there
+    /// is none, it waits for the first. It ends when the last has exited.
+    pub fn process(mut self, name: impl Into<String>) -> Self {
+        self.request.process = Some(Selector::Name(name.into()));
+        self
+    }
+
+    /// Keeps it to the process with this id.
+    pub fn pid(mut self, pid: u32) -> Self {
+        self.request.process = Some(Selector::Pid(pid));
+        self
+    }
+
+    /// Covers the children that the process starts from now on, and theirs.
+    pub fn follow(mut self) -> Self {
+        self.request.follow = true;
+        self
+    }
+
+    /// How it is kept to its process: the cheapest that the guest allows unless set.
+    pub fn binding(mut self, binding: Binding) -> Self {
+        self.request.binding = Some(binding);
+        self
+    }
+
+    /// Calls the handler again when the function returns, with [`Hit::is_return`] true. Targets
+    /// must be entries of functions.
+    pub fn returns(mut self) -> Self {
+        self.request.returns = true;
+        self
+    }
+
+    /// Like [`returns`](Self::returns), with a handler of their own.
+    pub fn on_return(
+        mut self,
+        handler: impl FnMut(&mut Hit<'_>) -> Result<()> + Send + 'static,
+    ) -> Self {
+        self.on_return = Some(Box::new(handler));
+        self.returns()
+    }
+
+    /// How many values may wait to be taken: 65,536 unless set.
+    pub fn queue(mut self, values: usize) -> Self {
+        self.queue = values.max(1);
+        self
+    }
+
+    /// While the queue is full, a vCPU that hits waits for as long as it takes. Otherwise it runs
+    /// on, and the loss is counted.
+    pub fn lossless(mut self) -> Self {
+        self.lossless = true;
+        self
+    }
+
+    /// Disarms it, with [`End::TooHot`](crate::End), if it is hit more often in any one second.
+    pub fn rate_limit(mut self, hits_per_second: u32) -> Self {
+        self.rate_limit = Some(hits_per_second);
+        self
+    }
+
+    /// Arms it, and streams what `capture` makes of each hit.
+    pub async fn capture<T: Send + 'static>(
+        self,
+        mut capture: impl FnMut(&mut Hit<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<Captures<T>> {
+        self.capture_some(move |hit| capture(hit).map(Some)).await
+    }
+
+    /// Like [`capture`](Self::capture), but leaves out the hits for which it gets `None`.
+    pub async fn capture_some<T: Send + 'static>(
+        self,
+        mut capture: impl FnMut(&mut Hit<'_>) -> Result<Option<T>> + Send + 'static,
+    ) -> Result<Captures<T>> {
+        let queue = self.new_queue();
+        let inlet = queue.clone();
+        let handler = move |hit: &mut Hit<'_>| {
+            capture(hit)?
+                .into_iter()
+                .for_each(|value| inlet.push(Ok(value)));
+            Ok(())
+        };
+        self.arm(queue, Handler::Sync(Box::new(handler))).await
+    }
+
+    /// Arms it with a handler, which may change registers and memory.
+    pub async fn on_hit(
+        self,
+        handler: impl FnMut(&mut Hit<'_>) -> Result<()> + Send + 'static,
+    ) -> Result<Breakpoint> {
+        let queue = self.new_queue::<Infallible>();
+        self.arm(queue, Handler::Sync(Box::new(handler)))
+            .await
+            .map(Breakpoint)
+    }
+
+    /// Arms it with a handler that may await. Only its own vCPU waits, until the
+    /// [deadline](crate::Attach::deadline) at most. The futures run on a tokio runtime of hbp's.
+    pub async fn on_hit_async<F>(
+        self,
+        mut handler: impl FnMut(AsyncHit) -> F + Send + 'static,
+    ) -> Result<Breakpoint>
+    where
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        let queue = self.new_queue::<Infallible>();
+        let handler = Handler::Async(Box::new(move |hit| Box::pin(handler(hit))));
+        self.arm(queue, handler).await.map(Breakpoint)
+    }
+
+    fn new_queue<T>(&self) -> Arc<Queue<T>> {
+        Arc::new(Queue::new(self.queue, self.lossless))
+    }
+
+    async fn arm<T: Send + 'static>(
+        mut self,
+        queue: Arc<Queue<T>>,
+        handler: Handler,
+    ) -> Result<Captures<T>> {
+        if matches!(&self.request.process, Some(Selector::Name(name)) if name.is_empty()) {
+            return Err(
+                Error::new(ErrorKind::InvalidInput, "the process's name is empty")
+                    .cure("give a name that `hbp ps` shows"),
+            );
+        }
+        self.request.goals = self
+            .targets
+            .into_iter()
+            .map(Target::into_goal)
+            .collect::<Result<_>>()?;
+        let mut sensor = Sensor::new(self.request, handler, queue.clone());
+        (sensor.on_return, sensor.lossless) = (self.on_return, self.lossless);
+        sensor.limit_rate(self.rate_limit);
+        // It exists before the request, so that dropping this future removes the breakpoint too.
+        let captures = Captures {
+            probe: self.guest.link().open_outlet(queue.clone()),
+            guest: self.guest,
+            queue,
+        };
+        let link = captures.guest.link();
+        link.request(|done| Command::Arm(captures.probe, Box::new(sensor), done))
+            .await??;
+        Ok(captures)
+    }
+}

@@ -1,0 +1,163 @@
+//! Coming and going: attaching, leaving, and coming back after a reboot or a Ctrl-Z.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use hbp_core::{Error, ErrorKind, Result};
+use tokio::sync::oneshot;
+
+use super::{Command, Dispatcher, contain};
+use crate::guard::Guard;
+use crate::{End, News};
+
+/// How often to look for a guest that is awaited.
+const RETRY: Duration = Duration::from_millis(500);
+
+impl Dispatcher {
+    pub(super) fn run(mut self, attached: oneshot::Sender<()>) {
+        let _ = self.link.thread.set(thread::current());
+        let mut attached = Some(attached);
+        let served = contain(|| self.serve_all(&mut attached))
+            .map_err(|panic| panic.context("hbp or a strategy"));
+        if self.link.turn.is_confiscated() {
+            return;
+        }
+        let end = match served.and_then(|served| served) {
+            Ok(()) => self
+                .link
+                .leave(false)
+                .map_or_else(end_by, |()| End::Detached),
+            Err(error) => self.leave_after(error),
+        };
+        self.link.finish(&end);
+    }
+
+    /// Returns when asked to detach.
+    fn serve_all(&mut self, attached: &mut Option<oneshot::Sender<()>>) -> Result<()> {
+        let mut away_since = None::<Instant>;
+        while self.connect()? {
+            let _ = attached.take().map(|attached| attached.send(()));
+            let served = self.arm_again().and_then(|()| {
+                let gap = away_since.take().map(|since| since.elapsed());
+                gap.into_iter()
+                    .for_each(|duration| self.link.publish(News::Gap { duration }));
+                self.serve()
+            });
+            self.parked.clear();
+            away_since.get_or_insert_with(Instant::now);
+            match served {
+                Ok(Command::Suspend { left, resumed }) => {
+                    self.link.leave(false)?;
+                    drop(left);
+                    let _ = resumed.recv();
+                }
+                Err(error) if error.kind() == ErrorKind::GuestGone && self.settings.reattach => {
+                    let why = self.leave_after(error);
+                    self.link.publish(News::Gone { why });
+                }
+                served => return served.map(drop),
+            }
+        }
+        Ok(())
+    }
+
+    fn leave_after(&mut self, error: Error) -> End {
+        let _ = self
+            .link
+            .clone()
+            .with_engine(|engine| Ok(self.pass_on(engine)));
+        let left = self.link.leave(error.kind() == ErrorKind::GuestGone);
+        end_by(left.err().unwrap_or(error))
+    }
+
+    /// Returns false if asked to detach while it waited for the guest.
+    fn connect(&mut self) -> Result<bool> {
+        let awaited = self.settings.reattach;
+        let engine = loop {
+            if !self.obey_while_away() {
+                return Ok(false);
+            }
+            match self
+                .route
+                .engine(&self.settings, awaited, self.link.complete_stats(None))
+            {
+                Err(error) if awaited && may_pass(&error) => thread::park_timeout(RETRY),
+                engine => break engine?,
+            }
+        };
+        let last_boot = self.link.info().boot;
+        if !last_boot.is_empty() && last_boot != engine.info().boot {
+            if !awaited {
+                return Err(Error::new(ErrorKind::GuestGone, "the guest rebooted"));
+            }
+            let outdated = self
+                .sensors
+                .iter()
+                .filter(|(_, sensor)| !sensor.request.outlives_boot());
+            for probe in outdated.map(|(&probe, _)| probe).collect::<Vec<_>>() {
+                self.forget(probe, End::Rebooted);
+            }
+        }
+        let guard = match (
+            self.route.name(),
+            self.route.journal_directory(&self.settings),
+        ) {
+            (Some(name), Some(journals)) => Guard::start(&name, &journals)?,
+            _ => None,
+        };
+        self.link.install(engine, guard);
+        Ok(true)
+    }
+
+    /// Returns false if asked to detach.
+    fn obey_while_away(&mut self) -> bool {
+        while let Some(command) = self.link.next_command() {
+            match command {
+                Command::Detach => return false,
+                Command::Remove(probe, _) => self.forget(probe, End::Detached),
+                Command::Suspend { left, resumed } => {
+                    drop(left);
+                    let _ = resumed.recv();
+                }
+                _ => {}
+            }
+        }
+        true
+    }
+
+    fn arm_again(&mut self) -> Result<()> {
+        let mut requests: Vec<_> = self
+            .sensors
+            .iter()
+            .map(|(&probe, sensor)| (probe, sensor.request.clone()))
+            .collect();
+        requests.sort_by_key(|(probe, _)| probe.0);
+        for (probe, request) in requests {
+            if let Err(refusal) = self
+                .link
+                .with_engine(|engine| engine.add(probe, &request))?
+            {
+                self.forget(probe, End::Failed(refusal));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether a guest that is absent, booting or dying would cause this.
+fn may_pass(error: &Error) -> bool {
+    use ErrorKind::{BadGuestData, GuestGone, NotFound, Unreadable};
+    matches!(
+        error.kind(),
+        NotFound | GuestGone | Unreadable | BadGuestData
+    )
+}
+
+fn end_by(error: Error) -> End {
+    match error.kind() {
+        ErrorKind::GuestGone if error.cause().contains("rebooted") => End::Rebooted,
+        ErrorKind::GuestGone => End::Destroyed,
+        ErrorKind::Detached => End::Detached,
+        _ => End::Failed(error),
+    }
+}

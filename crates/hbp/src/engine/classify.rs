@@ -1,0 +1,109 @@
+//! Finding out why a vCPU stopped.
+
+use hbp_core::{Action, EventKind, Gfn, Gpa, GuestMemory, Result, Rights, VcpuId, Violation};
+use hbp_views::{INT3, View};
+
+use super::vcpu::State;
+use super::{Engine, if_present};
+
+impl Engine {
+    #[inline]
+    pub(super) fn classify(&mut self, id: VcpuId) -> Result<()> {
+        let vcpu = &mut self.vcpus[id.index()];
+        let view = self.ledger.view(vcpu.event.view);
+        if vcpu.step.in_flight {
+            return self.step_event(id, view);
+        }
+        vcpu.chained = 0;
+        vcpu.begin_instruction();
+        // Where the hypervisor finished the stepped instruction itself, the next one's event comes
+        // from the step's view.
+        let views = self.info.capabilities.views;
+        let view = if vcpu.stepping_on && views {
+            vcpu.home
+        } else {
+            view
+        };
+        if views {
+            vcpu.home = if view == View::Unarmed {
+                view
+            } else {
+                View::Armed
+            };
+        }
+        match vcpu.event.kind {
+            EventKind::Breakpoint { frame, length } => self.breakpoint(id, frame, length),
+            EventKind::Violation(violation) => self.violation(id, view, violation),
+            EventKind::RootSwitch { new } => {
+                self.choose_home(id, new)?;
+                self.run(id)
+            }
+            _ => self.run(id),
+        }
+    }
+
+    #[inline]
+    fn breakpoint(&mut self, id: VcpuId, frame: Gfn, length: u8) -> Result<()> {
+        let vcpu = &mut self.vcpus[id.index()];
+        let at = frame.at(vcpu.event.registers.ip().offset());
+        vcpu.code = Some(at);
+        if self.enter(id, at) {
+            self.vcpus[id.index()].state = State::Passing;
+            Ok(())
+        } else {
+            self.stray_breakpoint(id, at, length)
+        }
+    }
+
+    /// The int3 is the guest's own, or was taken out while its event was queued.
+    fn stray_breakpoint(&mut self, id: VcpuId, at: Gpa, length: u8) -> Result<()> {
+        let mut byte = [INT3];
+        if_present(self.ledger.read(at, &mut byte))?;
+        if length > 1 || byte == [INT3] {
+            self.answer(id, Action::Reinject { length }, self.vcpus[id.index()].home)
+        } else {
+            self.run(id)
+        }
+    }
+
+    fn violation(&mut self, id: VcpuId, view: View, violation: Violation) -> Result<()> {
+        let frame = violation.gpa.frame();
+        let fetch = violation.access.contains(Rights::EXECUTE);
+        if view == View::Step {
+            self.take_over_fast_step(id, violation);
+            return Ok(());
+        }
+        if self.ledger.is_exposed(frame) {
+            self.behind_exposer.push(id);
+            return Ok(());
+        }
+        if self.ledger.rights(view, frame).contains(violation.access) {
+            // The guard went down while the event was queued.
+            return self.answer(id, Action::Run, view);
+        }
+        let tripped = view == View::Unarmed && self.ledger.summary(frame).wire;
+        if tripped || view == View::Flip && fetch {
+            self.stats.wires_tripped += u64::from(tripped);
+            return self.answer(id, Action::Run, View::Armed);
+        }
+        if violation.in_walk && self.update_accessed_or_dirty(id, &violation)? {
+            return self.answer(id, Action::Run, view);
+        }
+
+        let vcpu = &mut self.vcpus[id.index()];
+        if fetch && !violation.in_walk && violation.gva == Some(vcpu.event.registers.ip()) {
+            vcpu.code = Some(violation.gpa);
+        }
+        // Whatever executes this instruction now passes any trap on it unseen.
+        let on_site = self.locate(id)?.is_some_and(|at| self.enter(id, at));
+        if fetch {
+            self.vcpus[id.index()].state = State::Passing;
+            Ok(())
+        } else if on_site || violation.in_walk {
+            self.step_over(id, Some(violation));
+            Ok(())
+        } else {
+            self.data_access(id, violation)
+        }
+    }
+}

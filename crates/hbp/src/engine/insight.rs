@@ -1,0 +1,277 @@
+//! What strategies and hiding modes may ask of a stopped vCPU, and which shortcuts are safe.
+
+use hbp_core::{EventKind, GuestMemory, Gva, Registers, Result, Rights, VcpuId};
+use hbp_emulate::Bus;
+use hbp_strategy::Stopped;
+use hbp_views::{Ledger, View};
+
+use super::Engine;
+use super::touches::{Touch, Touches, needs_real_cpu};
+
+/// How far from RSP a store still counts as one to the thread's own stack frame.
+const BELOW_RSP: u64 = 136;
+const ABOVE_RSP: u64 = 4096;
+
+/// A failure of the transport makes every answer here "no". The step that follows reports it.
+pub(super) struct Insight<'a> {
+    engine: &'a mut Engine,
+    id: VcpuId,
+    /// Whether the vCPU stopped at a read of a hidden frame, and not at a trap.
+    reading: bool,
+    pub interpreted: bool,
+    emulable: Option<bool>,
+    fast_steppable: Option<bool>,
+}
+
+impl<'a> Insight<'a> {
+    #[inline]
+    pub(super) fn new(engine: &'a mut Engine, id: VcpuId, reading: bool) -> Self {
+        Self {
+            engine,
+            id,
+            reading,
+            interpreted: false,
+            emulable: None,
+            fast_steppable: None,
+        }
+    }
+
+    fn forget_answers(&mut self) {
+        (self.emulable, self.fast_steppable) = (None, None);
+    }
+}
+
+impl Stopped for Insight<'_> {
+    fn registers(&self) -> &Registers {
+        self.engine.registers(self.id)
+    }
+
+    fn registers_mut(&mut self) -> &mut Registers {
+        self.forget_answers();
+        let vcpu = &mut self.engine.vcpus[self.id.index()];
+        vcpu.changed = true;
+        vcpu.forget_instruction();
+        &mut vcpu.event.registers
+    }
+
+    fn instruction(&mut self) -> &[u8] {
+        let _ = self.engine.fetch(self.id);
+        match &self.engine.vcpus[self.id.index()].fetched {
+            Some(fetched) if fetched.instruction.is_some() => &fetched.bytes[..fetched.length()],
+            _ => &[],
+        }
+    }
+
+    #[inline]
+    fn interpret(&mut self) -> bool {
+        let first = !self.interpreted && !self.engine.vcpus[self.id.index()].was_moved();
+        let done = !self.reading && self.engine.interpret(self.id, first).unwrap_or(false);
+        if done {
+            self.interpreted = true;
+            self.forget_answers();
+        }
+        done
+    }
+
+    fn on_unexecutable_page(&mut self) -> bool {
+        self.engine.on_unexecutable_page(self.id).unwrap_or(false)
+    }
+
+    fn can_emulate(&mut self) -> bool {
+        *self.emulable.get_or_insert_with(|| {
+            match self.reading {
+                true => self.engine.lone_load(self.id).map(|load| load.is_some()),
+                false => self.engine.can_emulate_instruction(self.id),
+            }
+            .unwrap_or(false)
+        })
+    }
+
+    fn can_fast_step(&mut self) -> bool {
+        *self
+            .fast_steppable
+            .get_or_insert_with(|| self.engine.can_fast_step(self.id).unwrap_or(false))
+    }
+}
+
+/// The memory of an instruction whose accesses were all checked beforehand.
+struct Checked<'a> {
+    ledger: &'a mut Ledger,
+    touches: &'a [Touch],
+}
+
+impl Bus for Checked<'_> {
+    #[inline]
+    fn load(&mut self, at: Gva, into: &mut [u8]) -> bool {
+        let touch = self
+            .touches
+            .iter()
+            .find(|t| t.address == at && t.length >= into.len());
+        touch.is_some_and(|touch| self.ledger.read(touch.at, into).is_ok())
+    }
+
+    #[inline]
+    fn store(&mut self, at: Gva, bytes: &[u8]) -> bool {
+        let fits = |t: &&Touch| t.address == at && t.length >= bytes.len() && t.writes();
+        let touch = self.touches.iter().find(fits);
+        touch.is_some_and(|touch| self.ledger.write(touch.at, bytes).is_ok())
+    }
+}
+
+impl Engine {
+    /// Whether `view` lets all of `touches` through.
+    #[inline]
+    pub(super) fn allows(&self, view: View, touches: &Touches) -> bool {
+        let allowed = |t: &Touch| self.ledger.rights(view, t.at.frame()).contains(t.access);
+        touches.list.iter().all(allowed)
+    }
+
+    #[inline]
+    fn interpret(&mut self, id: VcpuId, first: bool) -> Result<bool> {
+        if needs_real_cpu(self.registers(id)) || !first && self.is_due_at_rip(id)? {
+            return Ok(false);
+        }
+        let touches = self.touches(id)?;
+        let rsp = self.registers(id).rsp;
+        // If the monitor dies before its reply, the instruction runs again. Only a plain store to
+        // the thread's own stack can be made twice unnoticed.
+        let harmless = |touch: &Touch| {
+            let on_stack = touch.address.0.wrapping_sub(rsp).wrapping_add(BELOW_RSP) < ABOVE_RSP;
+            touch.marked && (!touch.writes() || first && on_stack && touch.access == Rights::WRITE)
+        };
+        if !touches.safe
+            || touches.crosses_pages
+            || !touches.list.iter().all(harmless)
+            || !self.allows(View::Armed, &touches)
+        {
+            return Ok(false);
+        }
+        let vcpu = &mut self.vcpus[id.index()];
+        let Some(fetched) = vcpu
+            .fetched
+            .as_ref()
+            .filter(|fetched| fetched.rest.is_none())
+        else {
+            return Ok(false);
+        };
+        let registers = &mut vcpu.event.registers;
+        let (page, frame) = (registers.ip().page(), fetched.at.frame());
+        let mut bus = Checked {
+            ledger: &mut self.ledger,
+            touches: &touches.list,
+        };
+        let instruction = fetched.instruction.as_ref();
+        if instruction.is_none_or(|found| found.execute(registers, &mut bus).is_err()) {
+            return Ok(false);
+        }
+        let next = registers.ip();
+        (vcpu.changed, vcpu.fetched) = (true, None);
+        vcpu.code = (next.page() == page).then(|| frame.at(next.offset()));
+        Ok(true)
+    }
+
+    /// Whether somebody has to be told before the instruction at RIP runs, or it has to be run by
+    /// the CPU so that its page counts as accessed.
+    fn is_due_at_rip(&mut self, id: VcpuId) -> Result<bool> {
+        let vcpu = &self.vcpus[id.index()];
+        let same_page = vcpu.event.registers.ip().page() == Gva(vcpu.trapped_at).page();
+        Ok(match self.locate(id)? {
+            Some(at) if same_page => self.sites.contains_key(&at) || self.is_execute_watched(at),
+            _ => true,
+        })
+    }
+
+    pub(super) fn on_unexecutable_page(&mut self, id: VcpuId) -> Result<bool> {
+        let home = self.vcpus[id.index()].home;
+        Ok(self.locate(id)?.is_some_and(|at| {
+            !self
+                .ledger
+                .rights(home, at.frame())
+                .contains(Rights::EXECUTE)
+        }))
+    }
+
+    /// Whether the hypervisor can be made to emulate the believed bytes at RIP, if it knows them.
+    pub(super) fn emulator_sees_code(&self, id: VcpuId) -> bool {
+        let (vcpu, capabilities) = (&self.vcpus[id.index()], &self.info.capabilities);
+        let Some(fetched) = vcpu
+            .fetched
+            .as_ref()
+            .filter(|fetched| fetched.rest.is_none())
+        else {
+            return false;
+        };
+        let possible = match vcpu.event.kind {
+            EventKind::Breakpoint { .. } => capabilities.emulate_instruction && !vcpu.changed,
+            EventKind::Violation(_) => {
+                let planted = self.ledger.summary(fetched.at.frame()).in_place()
+                    && self.sites.contains_key(&fetched.at);
+                capabilities.emulate_access && !planted && !vcpu.changed
+            }
+            _ => false,
+        };
+        possible && !needs_real_cpu(&vcpu.event.registers)
+    }
+
+    #[inline]
+    fn can_emulate_instruction(&mut self, id: VcpuId) -> Result<bool> {
+        let known = self
+            .instruction(id)?
+            .is_some_and(|found| found.hypervisor_can_emulate());
+        if !known || !self.emulator_sees_code(id) {
+            return Ok(false);
+        }
+        let touches = self.touches(id)?;
+        Ok(touches.safe && self.allows(View::Armed, &touches))
+    }
+
+    /// The instruction's one access, if it is a load that the hypervisor can emulate.
+    pub(super) fn lone_load(&mut self, id: VcpuId) -> Result<Option<Touch>> {
+        let simple = self
+            .instruction(id)?
+            .is_some_and(|found| found.is_simple_load());
+        if !simple || !self.emulator_sees_code(id) {
+            return Ok(None);
+        }
+        let touches = self.touches(id)?;
+        Ok(match touches.list[..] {
+            [only] if touches.safe => Some(only),
+            _ => None,
+        })
+    }
+
+    #[inline]
+    fn can_fast_step(&mut self, id: VcpuId) -> Result<bool> {
+        let vcpu = &self.vcpus[id.index()];
+        if !self.info.capabilities.fast_step
+            || vcpu.stepping_on
+            || needs_real_cpu(&vcpu.event.registers)
+            || !self.instruction(id)?.is_some_and(|found| found.is_plain())
+        {
+            return Ok(false);
+        }
+        let touches = self.touches(id)?;
+        let marked = !self.ledger.watches_tables() || touches.list.iter().all(|touch| touch.marked);
+        Ok(touches.safe
+            && marked
+            && self.allows(View::Step, &touches)
+            && self.runs_in(id, View::Step))
+    }
+
+    /// Whether the fetched instruction's own bytes execute in `view`.
+    #[inline]
+    pub(super) fn runs_in(&self, id: VcpuId, view: View) -> bool {
+        self.vcpus[id.index()]
+            .fetched
+            .as_ref()
+            .is_some_and(|fetched| {
+                fetched.spans().all(|(at, _)| {
+                    let summary = self.ledger.summary(at.frame());
+                    summary
+                        .rights(view, &self.info.capabilities)
+                        .contains(Rights::EXECUTE)
+                        && !(summary.in_place() && self.sites.contains_key(&at))
+                })
+            })
+    }
+}

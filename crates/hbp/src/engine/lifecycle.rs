@@ -1,0 +1,322 @@
+//! Keeping a scope's members as they start, fork, exec, load libraries and exit.
+
+use std::sync::Arc;
+
+use hbp_core::{Error, ErrorKind, Result, VcpuId};
+use hbp_os::{Family, Hook, Lifecycle, Task};
+use hbp_strategy::{Mechanism, hiding, strategy};
+
+use super::anchors::{Anchor, AnchorId, Role};
+use super::resolve::Owner;
+use super::scope::{Member, Selector};
+use super::way::Way;
+use super::{Engine, ProbeId, if_present, is_guests_fault};
+use crate::{End, News};
+
+/// Kernels keep only the start of a process's name: this many bytes, or one more.
+const SHORTEST_CUT_NAME: usize = 14;
+
+impl Engine {
+    /// Finds a new probe's processes, or begins to wait for one.
+    pub(super) fn bind(&mut self, probe: ProbeId, selector: &Selector) -> Result<()> {
+        let os = self.find_kernel()?;
+        let bound = self.probes[&probe].way.bound;
+        if bound {
+            self.ledger.use_unarmed_view();
+        }
+        let loads_modules = self.probes[&probe]
+            .request
+            .goals
+            .iter()
+            .any(|goal| goal.is_per_process());
+        let hooks = [Hook::Spawn, Hook::Replace, Hook::Execute, Hook::Exit];
+        for hook in hooks.into_iter().chain(loads_modules.then_some(Hook::Map)) {
+            match self.hook(probe, hook, Role::Hook(hook), bound) {
+                // Not every kernel has every step: Windows has no exec.
+                Err(error) if error.kind() == ErrorKind::Unsupported => {}
+                hooked => drop(hooked?),
+            }
+        }
+        let found = match selector {
+            Selector::Pid(pid) => vec![self.task_of(*pid)?],
+            Selector::Name(name) => {
+                let mut found = Vec::new();
+                for task in os.processes(&mut self.ledger)? {
+                    found.extend(self.is_called(task, name)?.then_some(task));
+                }
+                found
+            }
+        };
+        if found.is_empty() {
+            let hook = self.hook(probe, Hook::Execute, Role::Await, false)?;
+            self.scope(probe)
+                .into_iter()
+                .for_each(|scope| scope.awaiting = Some(hook));
+            let goals = self.probes[&probe].request.goals.iter();
+            self.news.extend(goals.map(|goal| News::Pending {
+                target: goal.text.to_string(),
+                pid: None,
+            }));
+        }
+        found
+            .into_iter()
+            .try_for_each(|task| self.admit(probe, task, true, true))
+    }
+
+    fn hook(&mut self, probe: ProbeId, hook: Hook, role: Role, bound: bool) -> Result<AnchorId> {
+        let os = self.kernel.clone()?;
+        let place = self.place_of(os.kernel_space(), os.hook_address(hook)?)?;
+        let mechanism =
+            Mechanism::new(Arc::new(strategy::Auto), Arc::new(hiding::Auto), &self.info)?;
+        let way = Way::new(mechanism, bound, false, &self.info).yielding();
+        let mut anchor = Anchor::new(
+            probe,
+            role,
+            format!("the {hook:?} hook").into(),
+            Arc::new(way),
+            place,
+        );
+        anchor.scoped = role != Role::Await;
+        self.add_anchor(anchor)
+    }
+
+    fn is_called(&mut self, task: Task, wanted: &str) -> Result<bool> {
+        let os = self.kernel.clone()?;
+        let Some(process) = if_present(os.process(&mut self.ledger, task))? else {
+            return Ok(false);
+        };
+        let name = process.name.as_bytes();
+        let wanted = match wanted.as_bytes().get(..name.len()) {
+            Some(start) if name.len() >= SHORTEST_CUT_NAME => start,
+            _ => wanted.as_bytes(),
+        };
+        Ok(name == wanted || os.family() == Family::Windows && name.eq_ignore_ascii_case(wanted))
+    }
+
+    /// Makes `task`'s process a member. With `strict`, a goal that cannot work there is an error,
+    /// and otherwise news.
+    fn admit(
+        &mut self,
+        probe: ProbeId,
+        task: Task,
+        same_program: bool,
+        strict: bool,
+    ) -> Result<()> {
+        let os = self.kernel.clone()?;
+        let process = os.process(&mut self.ledger, task)?;
+        let roots = os.roots(&mut self.ledger, task)?;
+        if roots.is_empty() {
+            let cause = format!(
+                "{} (pid {}) has no address space of its own",
+                process.name, process.pid
+            );
+            let error = Error::new(ErrorKind::Unsupported, cause).cure(
+                "it is a kernel thread or has exited: trace without a process, and filter the hits",
+            );
+            return if strict { Err(error) } else { Ok(()) };
+        }
+        self.dismiss(probe, process.pid);
+        let member = Member {
+            same_program,
+            ..Member::default()
+        };
+        self.scope(probe)
+            .and_then(|scope| scope.members.insert(process.pid, member));
+        self.set_roots(probe, process.pid, roots);
+        for thread in os.threads(&mut self.ledger, task)? {
+            self.wire_stack(probe, thread)?;
+        }
+        self.arm_every_vcpu()?;
+        self.news.push(News::Bound {
+            pid: process.pid,
+            name: process.name,
+        });
+        self.begin_program(probe, task, process.pid, strict)
+    }
+
+    fn begin_program(&mut self, probe: ProbeId, task: Task, pid: u32, strict: bool) -> Result<()> {
+        let request = self.probes[&probe].request.clone();
+        let own = (0..request.goals.len()).filter(|&index| request.goals[index].is_per_process());
+        self.member(probe, pid)
+            .into_iter()
+            .for_each(|member| member.unresolved = own.clone().collect());
+        self.resolve_for(probe, task, pid, strict)?;
+        for index in self
+            .member(probe, pid)
+            .map(|member| member.unresolved.clone())
+            .unwrap_or_default()
+        {
+            let target = request.goals[index].text.to_string();
+            self.news.push(News::Pending {
+                target,
+                pid: Some(pid),
+            });
+        }
+        Ok(())
+    }
+
+    /// Anchors those of a member's goals whose modules are there by now.
+    fn resolve_for(&mut self, probe: ProbeId, task: Task, pid: u32, strict: bool) -> Result<()> {
+        let (request, kernel_space) = (self.probes[&probe].request.clone(), self.kernel_space()?);
+        let Some(member) = self.member(probe, pid) else {
+            return Ok(());
+        };
+        let Some(&user_root) = member.roots.last() else {
+            return Ok(());
+        };
+        let owner = Owner {
+            task,
+            pid,
+            space: kernel_space.with_root(user_root),
+            same_program: member.same_program,
+        };
+        let (mut anchors, mut unresolved) = (Vec::new(), Vec::new());
+        for index in std::mem::take(&mut member.unresolved) {
+            let goal = &request.goals[index];
+            match self.anchor_goal(probe, goal, Some(owner)) {
+                Ok(Some(added)) => anchors.extend(added),
+                Ok(None) => unresolved.push(index),
+                Err(error) if error.kind() == ErrorKind::Unreadable => unresolved.push(index),
+                Err(error)
+                    if strict || matches!(error.kind(), ErrorKind::Host | ErrorKind::GuestGone) =>
+                {
+                    return Err(error);
+                }
+                Err(error) => {
+                    let target = goal.text.to_string();
+                    self.news.push(News::Refused {
+                        target,
+                        pid: Some(pid),
+                        error,
+                    });
+                }
+            }
+        }
+        if let Some(member) = self.member(probe, pid) {
+            member.anchors.extend(anchors);
+            member.unresolved = unresolved;
+        }
+        Ok(())
+    }
+
+    /// Some process has started a program, while `probe` waits for one by name.
+    pub(super) fn arrival(&mut self, id: VcpuId, probe: ProbeId) -> Result<()> {
+        let (os, request) = (self.kernel.clone()?, self.probes[&probe].request.clone());
+        let step = os.lifecycle(
+            &mut self.ledger,
+            Hook::Execute,
+            &self.vcpus[id.index()].event.registers,
+        );
+        if let Some(Some(Lifecycle::Executed)) = if_present(step)?
+            && let Some(Selector::Name(name)) = &request.process
+            && let Some((task, _)) = self.current(id)?
+            && self.is_called(task, name)?
+        {
+            if_present(self.admit(probe, task, true, false))?;
+            let scope = self.scope(probe).filter(|scope| !scope.members.is_empty());
+            if let Some(hook) = scope.and_then(|scope| scope.awaiting.take()) {
+                self.remove_anchor(hook);
+            }
+        }
+        self.catch_up()
+    }
+
+    /// A member has come to one of the kernel's hooks.
+    pub(super) fn lifecycle(&mut self, id: VcpuId, probe: ProbeId, hook: Hook) -> Result<()> {
+        match self.take_step(id, probe, hook) {
+            Err(error) if !is_guests_fault(&error) => Err(error),
+            _ if self
+                .scope(probe)
+                .is_some_and(|scope| scope.members.is_empty()) =>
+            {
+                self.end(probe, End::ProcessExited)
+            }
+            _ => self.catch_up(),
+        }
+    }
+
+    fn take_step(&mut self, id: VcpuId, probe: ProbeId, hook: Hook) -> Result<()> {
+        let os = self.kernel.clone()?;
+        let step = os.lifecycle(
+            &mut self.ledger,
+            hook,
+            &self.vcpus[id.index()].event.registers,
+        )?;
+        let (Some(step), Some((task, ids))) = (step, self.current(id)?) else {
+            return Ok(());
+        };
+        let pid = ids.pid;
+        match step {
+            Lifecycle::Spawned(child) => {
+                let child_pid = os.ids(&mut self.ledger, child)?.pid;
+                if child_pid == pid {
+                    self.wire_stack(probe, child)?;
+                } else if self.probes[&probe].request.follow {
+                    let forked = os.family() == Family::Linux;
+                    let same_program = forked
+                        && self
+                            .member(probe, pid)
+                            .is_some_and(|member| member.same_program);
+                    self.admit(probe, child, same_program, false)?;
+                    if forked {
+                        self.inherit_calls(probe, ids, child_pid)?;
+                    }
+                }
+            }
+            Lifecycle::Replacing(new) => {
+                self.end_program(probe, pid);
+                let old = self.member(probe, pid).map(|member| member.roots.clone());
+                self.set_roots(probe, pid, [old.unwrap_or_default(), new].concat());
+            }
+            Lifecycle::Executed if os.family() == Family::Linux => {
+                self.end_program(probe, pid);
+                let roots = os.roots(&mut self.ledger, task)?;
+                self.set_roots(probe, pid, roots);
+                self.unwire_stacks(probe, pid);
+                self.wire_stack(probe, task)?;
+                self.begin_program(probe, task, pid, false)?;
+            }
+            Lifecycle::Exiting { last: true, status } => {
+                self.dismiss(probe, pid);
+                self.news.push(News::Exited { pid, status });
+            }
+            Lifecycle::Exiting { .. } => {
+                self.unwire_stack(probe, pid, ids.tid);
+                self.forget_calls(probe, pid, Some(ids.tid));
+            }
+            _ => self.resolve_for(probe, task, pid, false)?,
+        }
+        Ok(())
+    }
+
+    /// The member's address space is about to go.
+    fn end_program(&mut self, probe: ProbeId, pid: u32) {
+        let Some(member) = self.member(probe, pid) else {
+            return;
+        };
+        (member.same_program, member.unresolved) = (false, Vec::new());
+        for anchor in std::mem::take(&mut member.anchors) {
+            self.remove_anchor(anchor);
+        }
+        self.forget_user_calls(probe, pid);
+    }
+
+    fn unwire_stacks(&mut self, probe: ProbeId, pid: u32) {
+        let threads = self
+            .member(probe, pid)
+            .map(|member| member.stacks.keys().copied().collect::<Vec<_>>());
+        threads
+            .into_iter()
+            .flatten()
+            .for_each(|tid| self.unwire_stack(probe, pid, tid));
+    }
+
+    pub(super) fn dismiss(&mut self, probe: ProbeId, pid: u32) {
+        self.end_program(probe, pid);
+        self.forget_calls(probe, pid, None);
+        self.unwire_stacks(probe, pid);
+        self.set_roots(probe, pid, Vec::new());
+        self.scope(probe)
+            .and_then(|scope| scope.members.remove(&pid));
+    }
+}

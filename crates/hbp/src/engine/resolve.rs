@@ -1,0 +1,348 @@
+//! From the user's targets to anchors.
+
+use std::sync::Arc;
+
+use hbp_core::{AddressSpace, Error, ErrorKind, Gpa, Gva, PAGE_SIZE, Result};
+use hbp_emulate::Instruction;
+use hbp_os::{Executable, Symbol, Task};
+
+use super::anchors::{Anchor, AnchorId, Place, Role, WatchPart};
+use super::standing::Trust;
+use super::{Engine, ProbeId, if_present};
+use crate::Watch;
+use crate::target::{Goal, Module, Spot};
+
+/// How far into a function an offset is checked by decoding up to it.
+const LONGEST_CHECKED_OFFSET: u64 = 1 << 20;
+
+/// The process that a goal is looked for in.
+#[derive(Clone, Copy)]
+pub(super) struct Owner {
+    pub task: Task,
+    pub pid: u32,
+    pub space: AddressSpace,
+    /// Whether it still runs the program that the user's addresses were meant for.
+    pub same_program: bool,
+}
+
+/// One place that a goal has come to.
+struct Found {
+    name: Arc<str>,
+    address: Gva,
+    size: u64,
+    trust: Trust,
+}
+
+impl Engine {
+    /// Anchors the goals that are the same for all processes.
+    pub(super) fn anchor_shared_goals(&mut self, id: ProbeId) -> Result<()> {
+        let request = self.probes[&id].request.clone();
+        for goal in &request.goals {
+            if request.process.is_some() && goal.is_per_process() {
+                continue;
+            }
+            if self.anchor_goal(id, goal, None)?.is_none() {
+                let cause = format!("{} names no loaded kernel module", goal.text);
+                return Err(Error::new(ErrorKind::NotFound, cause)
+                    .cure("if it is a program or a library, say which process it is in"));
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` if the goal's module is not loaded yet.
+    pub(super) fn anchor_goal(
+        &mut self,
+        id: ProbeId,
+        goal: &Goal,
+        owner: Option<Owner>,
+    ) -> Result<Option<Vec<AnchorId>>> {
+        let watch = self.probes[&id].request.watch;
+        let trust = |checked: bool| {
+            if checked {
+                Trust::Boundary
+            } else {
+                Trust::Unknown
+            }
+        };
+        let found = match &goal.spot {
+            Spot::Physical { address, checked } => {
+                return self
+                    .anchor_physical(id, goal, *address, trust(*checked))
+                    .map(Some);
+            }
+            Spot::Virtual { address, checked } => {
+                let checked = *checked && owner.is_none_or(|owner| owner.same_program);
+                let mut found = Found {
+                    name: goal.text.clone(),
+                    address: *address,
+                    size: 0,
+                    trust: trust(checked),
+                };
+                let os = self
+                    .kernel
+                    .as_ref()
+                    .ok()
+                    .filter(|_| watch.is_none() && !checked);
+                if let Some(function) = os
+                    .and_then(|os| os.symbol_at(*address))
+                    .filter(|s| s.is_code)
+                {
+                    found.trust =
+                        self.check_offset(&function, address.0 - function.address.0, None, owner)?;
+                }
+                vec![found]
+            }
+            Spot::Symbol {
+                module,
+                pattern,
+                offset,
+            } => {
+                let Some(symbols) = self.look_up(goal, module, pattern, owner)? else {
+                    return Ok(None);
+                };
+                self.at_offset(goal, symbols, *offset, watch.is_some(), owner)?
+            }
+        };
+        let mut anchors = Vec::new();
+        for found in found {
+            self.anchor_virtual(id, found, owner, &mut anchors)?;
+        }
+        Ok(Some(anchors))
+    }
+
+    fn look_up(
+        &mut self,
+        goal: &Goal,
+        module: &Module,
+        pattern: &str,
+        owner: Option<Owner>,
+    ) -> Result<Option<Vec<Symbol>>> {
+        let (os, task) = (self.find_kernel()?, owner.map(|owner| owner.task));
+        match (module, task) {
+            (Module::Kernel, _) => os.symbols(pattern).map(Some),
+            (Module::Loaded(name), _) => os.module_symbols(&mut self.ledger, task, name, pattern),
+            (Module::File(file), Some(task)) => {
+                os.file_symbols(&mut self.ledger, task, file, pattern)
+            }
+            (Module::File(_), None) => Err(needs_process(&goal.text)),
+        }
+    }
+
+    fn at_offset(
+        &mut self,
+        goal: &Goal,
+        symbols: Vec<Symbol>,
+        offset: u64,
+        data: bool,
+        owner: Option<Owner>,
+    ) -> Result<Vec<Found>> {
+        let mut found = Vec::new();
+        for symbol in symbols.iter().filter(|symbol| data || symbol.is_code) {
+            found.push(Found {
+                name: goal.name_of(&symbol.name),
+                address: symbol.address + offset,
+                size: symbol.size.saturating_sub(offset),
+                trust: match data {
+                    true => Trust::Unknown,
+                    false => self.check_offset(symbol, offset, goal.file(), owner)?,
+                },
+            });
+        }
+        if found.is_empty() {
+            let cause = format!("{} is data, not code", goal.text);
+            return Err(Error::new(ErrorKind::InvalidInput, cause).cure("watch it instead"));
+        }
+        // Aliases would report one execution twice.
+        found.sort_by_key(|found| found.address);
+        found.dedup_by_key(|found| found.address);
+        Ok(found)
+    }
+
+    /// Refuses an offset that lies outside `function` or inside one of its instructions.
+    fn check_offset(
+        &mut self,
+        function: &Symbol,
+        offset: u64,
+        file: Option<&Executable>,
+        owner: Option<Owner>,
+    ) -> Result<Trust> {
+        let name = &function.name;
+        if offset == 0 {
+            let permanent = self
+                .kernel
+                .as_ref()
+                .is_ok_and(|os| os.is_permanent(function.address));
+            return Ok(if permanent {
+                Trust::Entry
+            } else {
+                Trust::Boundary
+            });
+        }
+        if function.size != 0 && offset >= function.size || offset > LONGEST_CHECKED_OFFSET {
+            let cause = format!(
+                "{name}+{offset:#x} lies past the end of {name}, which has {:#x} bytes",
+                function.size
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, cause).cure("give a smaller offset"));
+        }
+        let mut code = vec![0; offset as usize];
+        match file.and_then(|file| file.code(name)?.get(..code.len())) {
+            Some(bytes) => code.copy_from_slice(bytes),
+            None => {
+                let space = self.space_for(function.address, owner, name)?;
+                if if_present(space.read(&mut self.ledger, function.address, &mut code))?.is_none()
+                {
+                    return Ok(Trust::Unknown);
+                }
+            }
+        }
+        let mut start = 0;
+        while let Some(instruction) = Instruction::decode(&code[start..]) {
+            start += instruction.length();
+        }
+        if start == code.len() {
+            Ok(Trust::Boundary)
+        } else if code.len() - start >= 15 {
+            // Data, or an instruction that the decoder does not know.
+            Ok(Trust::Unknown)
+        } else {
+            let cause =
+                format!("{name}+{offset:#x} lies inside the instruction at {name}+{start:#x}");
+            Err(Error::new(ErrorKind::InvalidInput, cause).cure(format!("use {name}+{start:#x}")))
+        }
+    }
+
+    fn space_for(
+        &mut self,
+        address: Gva,
+        owner: Option<Owner>,
+        name: &str,
+    ) -> Result<AddressSpace> {
+        match owner {
+            Some(owner) if !address.is_kernel() => Ok(owner.space),
+            None if !address.is_kernel() && self.kernel.is_ok() => Err(needs_process(name)),
+            _ => self.kernel_space(),
+        }
+    }
+
+    /// Where an address lies for good, or else how to follow it.
+    pub(super) fn place_of(&mut self, space: AddressSpace, address: Gva) -> Result<Place> {
+        match self
+            .kernel
+            .as_ref()
+            .is_ok_and(|os| os.is_permanent(address))
+        {
+            true => space.translate(&mut self.ledger, address).map(Place::Fixed),
+            false => Ok(Place::Followed(space, address)),
+        }
+    }
+
+    fn anchor_virtual(
+        &mut self,
+        id: ProbeId,
+        found: Found,
+        owner: Option<Owner>,
+        anchors: &mut Vec<AnchorId>,
+    ) -> Result<()> {
+        let space = self.space_for(found.address, owner, &found.name)?;
+        let probe = &self.probes[&id];
+        if owner.is_some()
+            && !found.address.is_kernel()
+            && probe.way.has_int3()
+            && !probe.way.mechanism.hidden
+        {
+            let cause = format!(
+                "a copy of the page of {} would inherit an int3 that is not hidden",
+                found.name
+            );
+            return Err(Error::new(ErrorKind::Unsupported, cause)
+                .cure("choose a hiding mode other than `none`"));
+        }
+        for (skip, role) in roles(
+            probe.request.watch,
+            found.address.offset(),
+            found.size,
+            &found.name,
+        )? {
+            let place = self.place_of(space, found.address + skip)?;
+            let mut anchor = self.anchor_of(id, role, found.name.clone(), place);
+            (anchor.trust, anchor.process) = (found.trust, owner.map(|owner| owner.pid));
+            anchors.push(self.add_anchor(anchor)?);
+        }
+        Ok(())
+    }
+
+    fn anchor_physical(
+        &mut self,
+        id: ProbeId,
+        goal: &Goal,
+        address: Gpa,
+        trust: Trust,
+    ) -> Result<Vec<AnchorId>> {
+        let roles = roles(
+            self.probes[&id].request.watch,
+            address.offset(),
+            0,
+            &goal.text,
+        )?;
+        let anchor = |(skip, role)| {
+            let mut anchor =
+                self.anchor_of(id, role, goal.text.clone(), Place::Fixed(address + skip));
+            anchor.trust = trust;
+            self.add_anchor(anchor)
+        };
+        roles.into_iter().map(anchor).collect()
+    }
+
+    /// An anchor with its probe's way and scope.
+    pub(super) fn anchor_of(
+        &self,
+        id: ProbeId,
+        role: Role,
+        name: Arc<str>,
+        place: Place,
+    ) -> Anchor {
+        let probe = &self.probes[&id];
+        let mut anchor = Anchor::new(id, role, name, probe.way.clone(), place);
+        anchor.scoped = probe.scope.is_some();
+        anchor
+    }
+}
+
+/// One anchor for a breakpoint, or one for each page of a watch, with how far in it lies.
+fn roles(watch: Option<Watch>, start: usize, size: u64, name: &str) -> Result<Vec<(u64, Role)>> {
+    let Some(watch) = watch else {
+        return Ok(vec![(0, Role::Entry)]);
+    };
+    let total = watch.length.unwrap_or(size);
+    if total == 0 || total > Watch::LONGEST {
+        let cause = format!("the watch on {name} would cover {total} bytes");
+        return Err(Error::new(ErrorKind::InvalidInput, cause)
+            .cure("give it a length from 1 byte to 1 GiB"));
+    }
+    let (mut roles, mut offset) = (Vec::new(), 0);
+    while offset < total {
+        let left_in_page = PAGE_SIZE - (start + offset as usize) % PAGE_SIZE;
+        let length = left_in_page.min((total - offset) as usize);
+        let access = watch.access;
+        roles.push((
+            offset,
+            Role::Watch(WatchPart {
+                offset,
+                length,
+                access,
+            }),
+        ));
+        offset += length as u64;
+    }
+    Ok(roles)
+}
+
+fn needs_process(target: &str) -> Error {
+    Error::new(
+        ErrorKind::InvalidInput,
+        format!("{target} is in user space, where each process has its own addresses"),
+    )
+    .cure("say which process it is in, by its id or its name")
+}

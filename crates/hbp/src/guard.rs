@@ -1,0 +1,122 @@
+//! A second process that recovers the guest if this one dies.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+use std::{env, io, thread};
+
+use hbp_core::{Error, ErrorKind, Result};
+use hbp_views::Journal;
+
+use crate::KvmiOptions;
+use crate::connect::Route;
+
+/// Names the guest in a guard's environment.
+const GUARDED: &str = "HBP_GUARD_FOR";
+const READY: &str = "ready";
+const DISMISSED: &str = "dismissed";
+/// A dying process closes its files one by one, so it can seem alive for a moment.
+const PATIENCE: Duration = Duration::from_secs(5);
+const GLANCE: Duration = Duration::from_millis(20);
+
+static WANTED: AtomicBool = AtomicBool::new(false);
+
+/// Makes every later attachment start a guard: a copy of this program that recovers the guest if
+/// this process dies, even by SIGKILL.
+///
+/// Call it first in `main`. In the guard it does that job and never returns.
+pub fn guard() {
+    let Ok(guest) = env::var(GUARDED) else {
+        WANTED.store(true, Ordering::Relaxed);
+        return;
+    };
+    let done = keep_watch(&guest);
+    let _ = match &done {
+        Ok(false) => Ok(()),
+        Ok(true) => writeln!(
+            io::stderr(),
+            "hbp: the monitor of {guest} died, and its guard has recovered the guest"
+        ),
+        Err(error) => writeln!(io::stderr(), "hbp: the guard of {guest} failed: {error}"),
+    };
+    std::process::exit(done.is_err().into());
+}
+
+/// Returns whether there was anything to recover.
+fn keep_watch(guest: &str) -> Result<bool> {
+    let (mut route, options) = (Route::parse(guest), KvmiOptions::default());
+    // A KVMi guest has one connection at a time, and the monitor has it.
+    let mut early = match route {
+        Route::Xen(_) => Some(route.open(&options)?),
+        _ => None,
+    };
+    early
+        .iter_mut()
+        .try_for_each(|transport| transport.stand_by())?;
+    writeln!(io::stdout(), "{READY}")?;
+
+    let mut last_words = String::new();
+    let _ = io::stdin().read_to_string(&mut last_words);
+    if last_words == DISMISSED {
+        return Ok(false);
+    }
+    let mut transport = early.map_or_else(|| route.open(&options), Ok)?;
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match hbp_views::recover(&mut *transport, &Journal::default_directory()) {
+            Err(error) if error.kind() == ErrorKind::GuestGone => return Ok(false),
+            Err(_) if Instant::now() < deadline => thread::sleep(GLANCE),
+            done => return done.map(|recovery| recovery.needed),
+        }
+    }
+}
+
+/// The monitor's end of a guard. Dropped without [`dismiss`](Self::dismiss), it recovers the guest.
+pub(crate) struct Guard(Child);
+
+impl Guard {
+    /// Starts one if [`guard`] asked for that, and waits until it is ready.
+    pub(crate) fn start(guest: &str, journals: &Path) -> Result<Option<Self>> {
+        if !WANTED.load(Ordering::Relaxed) {
+            return Ok(None);
+        }
+        // Its own process group keeps the terminal's signals from it.
+        let child = Command::new("/proc/self/exe")
+            .arg0("hbp-guard")
+            .env(GUARDED, guest)
+            .env("HBP_JOURNAL_DIR", journals)
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn();
+        let mut guard =
+            Self(child.map_err(|error| Error::from(error).context("cannot start the guard"))?);
+        let mut line = String::new();
+        if let Some(output) = guard.0.stdout.take() {
+            BufReader::new(output).read_line(&mut line)?;
+        }
+        if line.trim_end() != READY {
+            let _ = guard.0.kill();
+            return Err(Error::new(ErrorKind::Host, "the guard did not start")
+                .cure("call `hbp::guard()` first in `main`, and see its message above"));
+        }
+        Ok(Some(guard))
+    }
+
+    /// The guest needs no recovery.
+    pub(crate) fn dismiss(mut self) {
+        if let Some(input) = &mut self.0.stdin {
+            let _ = input.write_all(DISMISSED.as_bytes());
+        }
+    }
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        // This closes its input first.
+        let _ = self.0.wait();
+    }
+}

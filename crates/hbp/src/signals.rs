@@ -1,0 +1,104 @@
+//! Leaving every guest before a signal ends or stops the process.
+
+use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::thread;
+
+use hbp_core::Result;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU};
+use signal_hook::iterator::Signals;
+use signal_hook::low_level::emulate_default_handler;
+
+use crate::dispatcher::{Command, Link};
+use crate::lock;
+
+const ENDING: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
+const STOPPING: [i32; 3] = [SIGTSTP, SIGTTIN, SIGTTOU];
+
+/// What SIGINT, SIGTERM, SIGHUP and SIGQUIT do to an attachment.
+///
+/// Unless it is [`Nothing`](Self::Nothing), Ctrl-Z also detaches before the process stops, and arms
+/// everything again when it continues. Signals that the program already handles or ignores at its
+/// first attachment are left to it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnSignal {
+    /// hbp detaches, and then the signal ends the process as usual.
+    #[default]
+    DetachAndExit,
+    /// hbp detaches, so that streams end and the program can finish by itself.
+    Detach,
+    /// The program has to detach by itself.
+    Nothing,
+}
+
+/// `None` until the signals are caught.
+type Attachments = Option<Vec<(Weak<Link>, OnSignal)>>;
+
+static ATTACHMENTS: Mutex<Attachments> = Mutex::new(None);
+
+pub(crate) fn register(link: &Arc<Link>, action: OnSignal) -> Result<()> {
+    if action == OnSignal::Nothing {
+        return Ok(());
+    }
+    let mut attachments = lock(&ATTACHMENTS);
+    if attachments.is_none() {
+        let taken = taken_signals();
+        let free = ENDING
+            .into_iter()
+            .chain(STOPPING)
+            .filter(|signal| taken >> (signal - 1) & 1 == 0);
+        let mut signals = Signals::new(free)?;
+        let listener = thread::Builder::new().name("hbp-signals".into());
+        listener.spawn(move || signals.forever().for_each(react))?;
+    }
+    let attachments = attachments.get_or_insert_default();
+    attachments.retain(|(link, _)| link.strong_count() > 0);
+    attachments.push((Arc::downgrade(link), action));
+    Ok(())
+}
+
+/// The signals that this process catches or ignores, as a mask.
+fn taken_signals() -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let masks = status.lines().filter_map(|line| {
+        line.strip_prefix("SigCgt:")
+            .or(line.strip_prefix("SigIgn:"))
+    });
+    masks
+        .filter_map(|mask| u64::from_str_radix(mask.trim(), 16).ok())
+        .fold(0, |all, mask| all | mask)
+}
+
+/// A signal that comes meanwhile waits its turn, so nothing cuts a detach short.
+fn react(signal: i32) {
+    // The lock also keeps new attachments from starting.
+    let attachments = lock(&ATTACHMENTS);
+    let alive = attachments
+        .iter()
+        .flatten()
+        .filter_map(|(link, action)| Some((link.upgrade()?, *action)));
+    let links: Vec<_> = alive.collect();
+    if STOPPING.contains(&signal) {
+        let (left, all_left) = mpsc::channel::<()>();
+        let suspend = |(link, _): &(Arc<Link>, OnSignal)| {
+            let (resume, resumed) = mpsc::channel::<()>();
+            link.send(Command::Suspend {
+                left: left.clone(),
+                resumed,
+            });
+            resume
+        };
+        let _resume_when_dropped: Vec<_> = links.iter().map(suspend).collect();
+        drop(left);
+        let _ = all_left.recv();
+        let _ = emulate_default_handler(signal);
+        return;
+    }
+    links
+        .iter()
+        .for_each(|(link, _)| link.send(Command::Detach));
+    links.iter().for_each(|(link, _)| link.wait_until_left());
+    if !links.iter().any(|(_, action)| *action == OnSignal::Detach) {
+        let _ = emulate_default_handler(signal);
+    }
+}

@@ -1,0 +1,18 @@
+//! The public API, on the model machine.
+
+mod hits;
+
+use hbp::{Attach, Guest};
+use hbp_sim::Machine;
+
+/// `lea rax, [rdi + rdi]; ret`
+const DOUBLE: [u8; 5] = [0x48, 0x8d, 0x04, 0x3f, 0xc3];
+
+fn attach_to(machine: &Machine) -> Attach {
+    let machine = machine.clone();
+    Attach::via(move || machine.connect())
+}
+
+async fn attached(machine: &Machine) -> Guest {
+    attach_to(machine).await.unwrap()
+}
