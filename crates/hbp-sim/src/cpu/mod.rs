@@ -63,8 +63,6 @@ pub(crate) struct Vcpu {
     pub(crate) waits_on: Option<EventKind>,
     pub(crate) stalled: bool,
     pub(crate) postponed: Option<Postponed>,
-    /// A reported CR3 write that has not yet taken effect.
-    pub(crate) next_cr3: Option<u64>,
     /// The length of an int3 that the monitor gave back.
     pub(crate) reinjected: Option<u8>,
     pub(crate) interrupts: VecDeque<u8>,
@@ -86,7 +84,6 @@ impl Vcpu {
             waits_on: None,
             stalled: false,
             postponed: None,
-            next_cr3: None,
             reinjected: None,
             interrupts: VecDeque::new(),
             queue: VecDeque::new(),
@@ -100,7 +97,7 @@ impl Vcpu {
     /// A vCPU that has stopped again has got as far with its last reply as it can.
     pub(crate) fn is_settled(&self) -> bool {
         let fast = matches!(self.stepping, Stepping::Fast { .. });
-        self.waits_on.is_some() || (self.postponed.is_none() && self.next_cr3.is_none() && !fast)
+        self.waits_on.is_some() || (self.postponed.is_none() && !fast)
     }
 
     /// An idle vCPU runs its idle loop only to finish a step.

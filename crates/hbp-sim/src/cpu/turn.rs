@@ -49,10 +49,8 @@ impl State {
     /// Returns whether there was anything to carry out.
     fn carry_out_reply(&mut self, index: usize) -> bool {
         let vcpu = &mut self.vcpus[index];
-        let cr3 = vcpu.next_cr3.take();
-        vcpu.registers.cr3 = cr3.unwrap_or(vcpu.registers.cr3);
         let (data, given) = match vcpu.postponed.take() {
-            None => return cr3.is_some(),
+            None => return false,
             Some(Postponed::Registers(new)) => {
                 copy_writable(&new, &mut vcpu.registers);
                 return true;
@@ -116,7 +114,7 @@ impl State {
                 self.handle(index, Exception::trap(3, length).into())
             }
             Exit::LoadRoot { cr3, length } => {
-                // The event shows RIP on the `mov`, but the vCPU has already moved on.
+                // The event shows the registers before the `mov`, but the vCPU has already moved on.
                 self.load_root(index, cr3);
                 let registers = &mut self.vcpus[index].registers;
                 registers.rip = registers.rip.wrapping_add(length.into());
@@ -165,23 +163,21 @@ impl State {
     }
 
     pub(super) fn load_root(&mut self, index: usize, cr3: u64) {
-        let (vcpu, cr3) = (&mut self.vcpus[index], cr3 & !CR3_NO_FLUSH);
-        let changed = vcpu.registers.cr3 ^ cr3;
+        let cr3 = cr3 & !CR3_NO_FLUSH;
+        let changed = self.vcpus[index].registers.cr3 ^ cr3;
         if self
             .monitor
             .ignored_root_bits
             .is_some_and(|ignored| changed & !ignored != 0)
         {
-            vcpu.next_cr3 = Some(cr3);
             self.raise(
                 index,
                 EventKind::RootSwitch {
                     new: Root::from_cr3(cr3),
                 },
             );
-        } else {
-            vcpu.registers.cr3 = cr3;
         }
+        self.vcpus[index].registers.cr3 = cr3;
     }
 
     pub(super) fn end_step(&mut self, index: usize) {

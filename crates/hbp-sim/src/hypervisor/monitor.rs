@@ -144,33 +144,32 @@ impl State {
         }
     }
 
-    /// Replies that were not carried out are lost, and vCPUs that were not answered stay stopped.
     pub(super) fn stop_monitoring(&mut self, connection: u64) -> Result<()> {
-        if !self.monitor.is(connection) {
-            return if self.monitor.is_on() {
-                Err(busy())
-            } else {
-                Ok(())
-            };
+        if self.monitor.is(connection) {
+            self.end_monitoring();
         }
-        self.monitor = Monitor::default();
-        for vcpu in &mut self.vcpus {
-            (vcpu.stepping, vcpu.postponed, vcpu.next_cr3) = (Stepping::Off, None, None);
+        if self.monitor.is_on() {
+            Err(busy())
+        } else {
+            Ok(())
         }
-        self.news = true;
-        Ok(())
     }
 
     pub(super) fn release_abandoned(&mut self) -> Result<()> {
         if self.monitor.status() == Monitoring::Alive {
             return Err(busy());
         }
+        self.end_monitoring();
+        Ok(())
+    }
+
+    /// Replies that were not carried out are lost, and vCPUs that wait run on from their RIP.
+    fn end_monitoring(&mut self) {
         self.monitor = Monitor::default();
         for vcpu in &mut self.vcpus {
             (vcpu.stepping, vcpu.postponed, vcpu.waits_on) = (Stepping::Off, None, None);
         }
         self.news = true;
-        Ok(())
     }
 }
 

@@ -82,6 +82,11 @@ impl State {
                 .check(frame)
                 .map_err(|error| refusal(error.cause()))?;
             if view == ViewId::HOST {
+                if rights != Rights::ALL && !self.monitor.is_on() {
+                    return Err(refusal(
+                        "the host's view cannot be restricted while monitoring is off",
+                    ));
+                }
                 // Xen copies a change of the host's entry over every view's.
                 for other in &mut self.views.0 {
                     other.remove(&frame);

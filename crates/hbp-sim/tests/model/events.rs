@@ -42,6 +42,23 @@ fn a_reply_is_lost_if_monitoring_stops_first() {
 }
 
 #[test]
+fn stopping_releases_a_vcpu_that_was_never_answered() {
+    let mut rig = Rig::new();
+    let (code, frame) = rig.add(SEVEN);
+    rig.restrict(ViewId::HOST, frame, Rights::READ);
+    let job = rig.machine.start(code);
+    rig.violation();
+    rig.monitor.stop_monitoring().unwrap();
+    assert!(
+        rig.monitor
+            .set_rights(ViewId::HOST, &[(frame, Rights::EXECUTE)])
+            .is_err()
+    );
+    rig.restrict(ViewId::HOST, frame, Rights::ALL);
+    assert_eq!(job.wait(), Ok(7));
+}
+
+#[test]
 fn a_reinjected_int3_returns_by_the_given_length() {
     let mut rig = Rig::new();
     rig.machine
@@ -216,7 +233,9 @@ fn cr3_writes_are_reported_unless_only_ignored_bits_change() {
             (event.registers.root(), event.kind),
             (old, EventKind::RootSwitch { new })
         );
+        assert_eq!(rig.monitor.registers(FIRST).unwrap().root(), new);
         rig.answer(Action::Run, None);
+        assert!(rig.monitor.settled(FIRST).unwrap());
     }
     assert_eq!(job.wait(), Ok(space.root().table().0 + 1));
 }
