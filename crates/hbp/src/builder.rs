@@ -9,7 +9,7 @@ use hbp_strategy::{Hiding, Strategy};
 use crate::dispatcher::{Command, Handler, Sensor, SyncHandler};
 use crate::engine::{Request, Selector};
 use crate::queue::Queue;
-use crate::{AsyncHit, Binding, Breakpoint, Captures, Guest, Hit, Target, Watch};
+use crate::{AsyncHit, Binding, Breakpoint, Captures, Fields, Guest, Hit, Recorded, Target, Watch};
 
 const USUAL_QUEUE: usize = 1 << 16;
 
@@ -24,6 +24,7 @@ pub struct Builder {
     targets: Vec<Target>,
     request: Request,
     on_return: Option<SyncHandler>,
+    records: Option<Arc<Queue<Recorded>>>,
     queue: usize,
     lossless: bool,
     rate_limit: Option<u32>,
@@ -39,6 +40,7 @@ impl Builder {
                 ..Request::default()
             },
             on_return: None,
+            records: None,
             queue: USUAL_QUEUE,
             lossless: false,
             rate_limit: None,
@@ -147,6 +149,22 @@ impl Builder {
         self.arm(queue, Handler::Sync(Box::new(handler))).await
     }
 
+    /// Arms it, and streams the declared `fields` of each hit. Not for returns or watches.
+    ///
+    /// It works on every guest. A Xen with hbp's patch records the hits by itself, at about a tenth
+    /// of the cost, unless a [strategy](Self::strategy) is named. Their values then come in batches,
+    /// up to 10 ms late, and a [`lossless`](Self::lossless) queue can overshoot by two batches.
+    pub async fn record(mut self, fields: Fields) -> Result<Captures<Recorded>> {
+        let queue = self.new_queue();
+        (self.records, self.request.fields) = (Some(queue.clone()), Some(fields.clone()));
+        let (inlet, mut capture) = (queue.clone(), crate::record::capturer(fields));
+        let handler = move |hit: &mut Hit<'_>| {
+            inlet.push(Ok(capture(hit)));
+            Ok(())
+        };
+        self.arm(queue, Handler::Sync(Box::new(handler))).await
+    }
+
     /// Arms it with a handler, which may change registers and memory.
     pub async fn on_hit(
         self,
@@ -194,6 +212,7 @@ impl Builder {
             .collect::<Result<_>>()?;
         let mut sensor = Sensor::new(self.request, handler, queue.clone());
         (sensor.on_return, sensor.lossless) = (self.on_return, self.lossless);
+        sensor.records = self.records;
         sensor.limit_rate(self.rate_limit);
         // It exists before the request, so that dropping this future removes the breakpoint too.
         let captures = Captures {

@@ -8,6 +8,8 @@ use hbp_core::{CacheCounts, EventKind};
 pub struct Stats {
     /// Breakpoint hits and watched accesses that were given to handlers.
     pub hits: u64,
+    /// Those of the hits that the hypervisor recorded by itself, with no event.
+    pub recorded: u64,
     /// Returns that were given to handlers.
     pub returns: u64,
     /// Values that were dropped because their queue was full.
@@ -22,7 +24,8 @@ pub struct Stats {
     pub steps: u64,
     /// Events for a write to CR3.
     pub root_switches: u64,
-    /// Hits that were dropped because another process made them.
+    /// Hits that were dropped because another process made them. Those that a patched Xen steps
+    /// over are not counted.
     pub foreign_hits: u64,
     /// Violations that told of a bound process being scheduled.
     pub wires_tripped: u64,

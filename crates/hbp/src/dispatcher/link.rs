@@ -69,8 +69,7 @@ impl Link {
             return Ok(());
         };
         let left = if gone {
-            engine.abandon();
-            Ok(())
+            engine.abandon()
         } else {
             super::contain(|| engine.leave()).and_then(|left| left)
         };

@@ -3,6 +3,7 @@
 mod deliver;
 mod link;
 mod parked;
+mod records;
 mod sensor;
 mod sessions;
 mod watchdog;
@@ -92,6 +93,7 @@ impl Dispatcher {
         loop {
             if let Some(command) = link.next_command() {
                 link.with_engine(|engine| self.hand_back(engine, finished.take()))?;
+                link.with_engine(|engine| self.take_records(engine))?;
                 match command {
                     Command::Detach | Command::Suspend { .. } => return Ok(command),
                     command => self.obey(command)?,
@@ -124,6 +126,7 @@ impl Dispatcher {
             } else {
                 timeout
             })?;
+            self.take_records(engine)?;
             notice = engine.next_notice()?;
         }
         Ok(notice.map(|notice| Stop {

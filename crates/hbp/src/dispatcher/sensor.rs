@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use hbp_core::Result;
 
 use crate::engine::Request;
-use crate::queue::Outlet;
-use crate::{AsyncHit, Hit};
+use crate::queue::{Outlet, Queue};
+use crate::{AsyncHit, Hit, Recorded};
 
 pub(crate) type SyncHandler = Box<dyn FnMut(&mut Hit<'_>) -> Result<()> + Send>;
 pub(crate) type Pending = Pin<Box<dyn Future<Output = Result<()>> + Send>>;
@@ -23,6 +23,8 @@ pub(crate) struct Sensor {
     pub handler: Handler,
     pub on_return: Option<SyncHandler>,
     pub outlet: Arc<dyn Outlet>,
+    /// The same queue, if the hypervisor's records go there too.
+    pub records: Option<Arc<Queue<Recorded>>>,
     pub lossless: bool,
     rate: Option<Rate>,
 }
@@ -40,6 +42,7 @@ impl Sensor {
             handler,
             on_return: None,
             outlet,
+            records: None,
             lossless: false,
             rate: None,
         }

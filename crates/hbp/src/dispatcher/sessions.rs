@@ -65,6 +65,10 @@ impl Dispatcher {
         let _ = self
             .link
             .clone()
+            .with_engine(|engine| self.take_records(engine));
+        let _ = self
+            .link
+            .clone()
             .with_engine(|engine| Ok(self.pass_on(engine)));
         let left = self.link.leave(error.kind() == ErrorKind::GuestGone);
         end_by(left.err().unwrap_or(error))
@@ -156,6 +160,7 @@ fn may_pass(error: &Error) -> bool {
 fn end_by(error: Error) -> End {
     match error.kind() {
         ErrorKind::GuestGone if error.cause().contains("rebooted") => End::Rebooted,
+        ErrorKind::GuestGone if error.cause().contains("still runs") => End::Failed(error),
         ErrorKind::GuestGone => End::Destroyed,
         ErrorKind::Detached => End::Detached,
         _ => End::Failed(error),

@@ -269,5 +269,6 @@ impl Engine {
                 false => self.ledger.withdraw(at.frame(), claim),
             }
         }
+        self.note_claim(anchor.role, at);
     }
 }

@@ -24,14 +24,15 @@ impl Engine {
             }
             self.ledger.commit(self.all_stopped())?;
             if self.unfollowed.is_empty() {
-                return Ok(());
+                return self.update_fast_path();
             }
             // Their new tables could change unseen until that commit.
             for id in std::mem::take(&mut self.unfollowed) {
                 self.follow_with_news(id)?;
             }
         }
-        self.ledger.commit(self.all_stopped())
+        self.ledger.commit(self.all_stopped())?;
+        self.update_fast_path()
     }
 
     fn written(&mut self, frame: Gfn) -> Result<()> {
@@ -39,6 +40,7 @@ impl Engine {
             self.follow_with_news(id)?;
         }
         let traps = self.pages.get(&frame).map(|page| page.traps.clone());
+        self.offload.stale |= traps.is_some();
         traps
             .unwrap_or_default()
             .into_iter()

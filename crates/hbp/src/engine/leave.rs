@@ -22,10 +22,16 @@ impl Engine {
         self.close()
     }
 
-    /// The guest is gone, and hbp's changes with it.
-    pub(crate) fn abandon(&mut self) {
+    /// The guest is gone, and hbp's changes with it. But if a KVMi guest may only be cut off, the
+    /// journal stays; and if it is known to run on, this fails, so that a guard recovers it.
+    pub(crate) fn abandon(&mut self) -> Result<()> {
         self.opened = false;
-        self.ledger.abandon();
+        match self.check_alive() {
+            Err(error) if error.cause().contains("still runs") => return Err(error),
+            Err(error) if error.cause().contains("dropped its connection") => {}
+            _ => self.ledger.abandon(),
+        }
+        Ok(())
     }
 
     pub(super) fn close(&mut self) -> Result<()> {
@@ -34,8 +40,7 @@ impl Engine {
             tries += 1;
             match self.try_close(tries == TRIES) {
                 Err(error) if error.kind() == ErrorKind::GuestGone => {
-                    self.abandon();
-                    return Err(error);
+                    return self.abandon().and(Err(error));
                 }
                 Err(_) if tries < TRIES => {}
                 done => return done,

@@ -2,7 +2,8 @@
 //!
 //! A hit runs through `classify` (what stopped the vCPU), `notice` (who is told), `pass` (the
 //! strategy's plan) and, if it has to be stepped, `step` and `conclude`. `probes`, `anchors` and
-//! `scope` turn what the user asked for into claims in the ledger.
+//! `scope` turn what the user asked for into claims in the ledger. `offload` tells a patched Xen
+//! which hits it can keep to itself, and `records` reads what it made of them.
 
 mod access;
 mod anchors;
@@ -15,8 +16,10 @@ mod leave;
 mod lifecycle;
 mod memory;
 mod notice;
+mod offload;
 mod pass;
 mod probes;
+mod records;
 mod resolve;
 mod retries;
 mod returns;
@@ -43,6 +46,7 @@ use crate::{Caches, End, News, Stats};
 use anchors::{Anchor, AnchorId, Page};
 use decoded::Decoded;
 pub(crate) use notice::{Notice, Occasion};
+use offload::Offload;
 use probes::Probe;
 pub(crate) use probes::{ProbeId, Request};
 use retries::Retries;
@@ -72,6 +76,7 @@ pub(crate) struct Engine {
     silent_steps: usize,
     decoded: Decoded,
     retries: Retries,
+    offload: Offload,
 
     probes: FxHashMap<ProbeId, Probe>,
     anchors: FxHashMap<AnchorId, Anchor>,
@@ -102,6 +107,7 @@ impl Engine {
         let info = ledger.transport().info().clone();
         Self {
             vcpus: (0..info.vcpus).map(|_| Vcpu::default()).collect(),
+            offload: Offload::new(ledger.transport()),
             ledger,
             info,
             profile,

@@ -13,7 +13,7 @@ use super::returns::Returns;
 use super::scope::{Scope, Selector};
 use super::way::Way;
 use crate::target::Goal;
-use crate::{Binding, End, Watch};
+use crate::{Binding, End, Fields, Watch};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ProbeId(pub u64);
@@ -29,6 +29,8 @@ pub(crate) struct Request {
     pub binding: Option<Binding>,
     pub follow: bool,
     pub returns: bool,
+    /// What it keeps of each hit, if that is all it does.
+    pub fields: Option<Fields>,
 }
 
 impl Default for Request {
@@ -42,6 +44,7 @@ impl Default for Request {
             binding: None,
             follow: false,
             returns: false,
+            fields: None,
         }
     }
 }
@@ -66,6 +69,12 @@ impl Request {
                 "the watch is for no kind of access",
                 "watch reads, writes or execution",
             );
+        }
+        if let Some(fields) = &self.fields {
+            fields.check()?;
+            if self.returns || self.watch.is_some() {
+                return refuse("returns and watches cannot be recorded", "use `capture`");
+            }
         }
         if self.returns && self.watch.is_some() {
             return refuse("a watch has no returns", "ask for returns on a breakpoint");

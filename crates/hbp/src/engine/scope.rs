@@ -74,10 +74,10 @@ impl Engine {
         match request.binding {
             None if views && !in_place && request.watch.is_none() => Ok(Binding::Tripwire),
             None | Some(Binding::Filter) => Ok(Binding::Filter),
-            Some(binding @ Binding::Prefilter) => refuse(
+            Some(binding @ Binding::Prefilter) if !self.offload.available => refuse(
                 binding,
-                "needs Xen with hbp's patch",
-                "use `tripwire` or `cr3`",
+                "needs a guest with altp2m, on a Xen that has hbp's patch",
+                "leave the binding out, or install the patch as docs/fast-path.md says",
             ),
             Some(binding @ Binding::Tripwire) if !views => refuse(
                 binding,
@@ -187,6 +187,7 @@ impl Engine {
             return;
         };
         let old = std::mem::replace(&mut member.roots, roots.clone());
+        self.offload.stale = true;
         if !bound {
             return;
         }

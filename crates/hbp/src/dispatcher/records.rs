@@ -1,0 +1,44 @@
+//! Putting the hypervisor's records into their streams.
+
+use hbp_core::Result;
+
+use super::Dispatcher;
+use crate::End;
+use crate::engine::Engine;
+
+impl Dispatcher {
+    #[inline]
+    pub(super) fn take_records(&mut self, engine: &mut Engine) -> Result<()> {
+        let (mut too_hot, mut lossless) = (Vec::new(), Vec::from_iter(engine.throttled()));
+        engine.drain(&mut |probe, recorded| {
+            let Some(sensor) = self
+                .sensors
+                .get_mut(&probe)
+                .filter(|_| !too_hot.contains(&probe))
+            else {
+                return;
+            };
+            if sensor.overheats() {
+                return too_hot.push(probe);
+            }
+            if sensor.lossless && !lossless.contains(&probe) {
+                lossless.push(probe);
+            }
+            if let Some(records) = &sensor.records {
+                records.push(Ok(recorded));
+            }
+        })?;
+        for probe in too_hot {
+            engine.end(probe, End::TooHot)?;
+        }
+        for probe in lossless {
+            engine.throttle(
+                probe,
+                self.sensors
+                    .get(&probe)
+                    .is_some_and(|sensor| sensor.outlet.holds_back()),
+            )?;
+        }
+        Ok(())
+    }
+}
