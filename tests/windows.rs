@@ -1,0 +1,369 @@
+//! The public API on the model's Windows guest.
+
+use std::fs;
+
+use hbp::{
+    Attach, Binding, Builder, Capabilities, Captures, End, ErrorKind, Family, Guest, Profile,
+    Result, VcpuId, hiding, strategy,
+};
+use hbp_sim::windows::{Image, Thread, Windows};
+use hbp_sim::{Call, Machine, Page};
+
+/// `lea rax, [rcx + rcx]; ret`
+const DOUBLE: &[u8] = &[0x48, 0x8d, 0x04, 0x09, 0xc3];
+
+/// Every binding that each kind of host offers.
+const BINDINGS: [(Capabilities, Binding); 5] = [
+    (Capabilities::XEN, Binding::Filter),
+    (Capabilities::XEN, Binding::Cr3),
+    (Capabilities::XEN, Binding::Tripwire),
+    (Capabilities::KVMI, Binding::Filter),
+    (Capabilities::KVMI, Binding::Cr3),
+];
+
+fn boot_on(host: Capabilities) -> Result<Windows> {
+    Windows::boot(Machine::builder().vcpus(2).capabilities(host))
+}
+
+fn boot() -> Result<Windows> {
+    boot_on(Capabilities::XEN)
+}
+
+fn start(windows: &Windows, name: &str) -> Result<Thread> {
+    windows.spawn(&windows.system(), &Image::new(name))
+}
+
+fn attach_bare(windows: &Windows) -> Attach {
+    let machine = windows.machine().clone();
+    Attach::via(move || machine.connect())
+}
+
+async fn attach(windows: &Windows) -> Result<Guest> {
+    let profile = Profile::from_bytes("ntkrnlmp.json", windows.profile().as_bytes())?;
+    attach_bare(windows).profile(profile).await
+}
+
+async fn first_arguments(breakpoint: Builder) -> Result<Captures<u64>> {
+    breakpoint.capture(|hit| Ok(hit.arg(0))).await
+}
+
+/// A hit is queued before its vCPU goes on, so all are there once the guest's calls have returned.
+fn drain<T>(captures: &mut Captures<T>) -> Result<Vec<T>> {
+    std::iter::from_fn(|| captures.try_next()).collect()
+}
+
+fn close(windows: &Windows, thread: &Thread, handle: u64) -> Result<()> {
+    assert_eq!(windows.system_call(thread, "NtClose", &[handle])?, handle);
+    Ok(())
+}
+
+async fn leave(guest: Guest, windows: &Windows) -> Result<()> {
+    guest.detach().await?;
+    assert_eq!(windows.machine().misuses(), [""; 0]);
+    assert_eq!(windows.machine().snapshot().leftovers(), [""; 0]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn processes_are_listed_although_the_vcpus_are_on_shadow_roots() -> Result<()> {
+    let windows = boot()?;
+    let shell = start(&windows, "cmd.exe")?;
+    let child = windows.spawn(&shell, &Image::new("notepad.exe"))?;
+    close(&windows, &shell, 0)?;
+    close(&windows, &child.on(VcpuId(1)), 0)?;
+
+    let guest = attach(&windows).await?;
+    assert_eq!(guest.kernel().await?.family(), Family::Windows);
+    let processes = guest.processes().await?;
+    let rows: Vec<_> = processes
+        .iter()
+        .map(|p| (p.pid, p.ppid, &*p.name))
+        .collect();
+    let expected = [
+        (4, 0, "System"),
+        (shell.pid(), 4, "cmd.exe"),
+        (child.pid(), shell.pid(), "notepad.exe"),
+    ];
+    assert_eq!(rows, expected);
+    leave(guest, &windows).await
+}
+
+#[tokio::test]
+async fn a_hit_has_its_thread_and_arguments_from_registers_and_stack() -> Result<()> {
+    for host in [Capabilities::XEN, Capabilities::KVMI] {
+        let windows = boot_on(host)?;
+        let app = windows.spawn_thread(&start(&windows, "app.exe")?)?;
+        let guest = attach(&windows).await?;
+        let mut hits = guest
+            .breakpoint("NtCreateFile")
+            .capture(|hit| Ok((hit.process()?, Vec::from_iter((0..11).map(|n| hit.arg(n))))))
+            .await?;
+        let arguments = Vec::from_iter(100..111);
+        assert_eq!(
+            windows.system_call(&app.on(VcpuId(1)), "NtCreateFile", &arguments)?,
+            107
+        );
+
+        let [(process, seen)] = &drain(&mut hits)?[..] else {
+            panic!("there was not exactly one hit");
+        };
+        assert_eq!(
+            (process.pid, process.tid, &*process.name),
+            (app.pid(), app.tid(), "app.exe")
+        );
+        assert_eq!(seen, &arguments);
+        leave(guest, &windows).await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_handler_changes_a_stack_argument() -> Result<()> {
+    let windows = boot()?;
+    let (app, guest) = (start(&windows, "app.exe")?, attach(&windows).await?);
+    let _armed = guest
+        .breakpoint("NtCreateFile")
+        .on_hit(|hit| hit.set_arg(7, 42))
+        .await?;
+    assert_eq!(windows.system_call(&app, "NtCreateFile", &[1; 11])?, 42);
+    leave(guest, &windows).await
+}
+
+#[tokio::test]
+async fn a_unicode_string_is_read_even_from_a_trimmed_page() -> Result<()> {
+    let windows = boot()?;
+    let (app, guest) = (start(&windows, "app.exe")?, attach(&windows).await?);
+    let breakpoint = guest.breakpoint("NtOpenKey");
+    let mut keys = breakpoint
+        .capture(|hit| hit.read_unicode_string(hit.arg(0)))
+        .await?;
+    let name = windows.unicode_string(&app, "\\Registry\\Größe\n")?;
+    windows.trim(&app, name)?;
+    for pointer in [0, name.0] {
+        windows.system_call(&app, "NtOpenKey", &[pointer])?;
+    }
+    let mut next = || keys.try_next().expect("a hit");
+    assert_eq!(
+        next().map_err(|error| error.kind()),
+        Err(ErrorKind::Unreadable)
+    );
+    assert_eq!(next()?, r"\Registry\Größe\x0a");
+    leave(guest, &windows).await
+}
+
+#[tokio::test]
+async fn returns_in_the_kernel_and_in_ntdll_pair_with_their_calls() -> Result<()> {
+    for target in ["NtCreateFile", "ntdll!NtCreateFile"] {
+        let windows = boot()?;
+        let (app, guest) = (start(&windows, "app.exe")?, attach(&windows).await?);
+        let breakpoint = guest.breakpoint(target).pid(app.pid()).returns();
+        let mut hits = breakpoint
+            .capture(|hit| Ok((hit.call(), hit.return_value())))
+            .await?;
+        for status in [5, 6] {
+            windows.system_call(&app, "NtCreateFile", &[status; 8])?;
+        }
+        let (calls, values): (Vec<_>, Vec<_>) = drain(&mut hits)?.into_iter().unzip();
+        assert_eq!(values, [None, Some(5), None, Some(6)], "{target}");
+        assert!(calls[0] == calls[1] && calls[1] != calls[2] && calls[2] == calls[3]);
+        leave(guest, &windows).await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_papers_strategies_pass_a_windows_function_unharmed() -> Result<()> {
+    let windows = boot()?;
+    let (app, guest) = (start(&windows, "app.exe")?, attach(&windows).await?);
+    let breakpoints = [
+        guest
+            .breakpoint("NtClose")
+            .strategy(strategy::Repair)
+            .hiding(hiding::Emulate),
+        guest
+            .breakpoint("NtClose")
+            .strategy(strategy::Emulate)
+            .hiding(hiding::Emulate),
+        guest
+            .breakpoint("NtClose")
+            .strategy(strategy::Switch)
+            .hiding(hiding::Switch),
+        guest
+            .breakpoint("NtClose")
+            .strategy(strategy::FastSwitch)
+            .hiding(hiding::Switch),
+    ];
+    for (handle, breakpoint) in (1..).zip(breakpoints) {
+        let mut hits = first_arguments(breakpoint).await?;
+        close(&windows, &app, handle)?;
+        assert_eq!(drain(&mut hits)?, [handle]);
+        hits.remove().await;
+    }
+    leave(guest, &windows).await
+}
+
+#[tokio::test]
+async fn without_a_profile_exports_are_trapped_and_the_rest_names_the_pdb() -> Result<()> {
+    let windows = boot()?;
+    let app = start(&windows, "app.exe")?;
+    let driver = windows.load_driver(&Image::new("tcpip.sys").function("Send", DOUBLE))?;
+    let guest = attach_bare(&windows).await?;
+    let mut hits = first_arguments(guest.breakpoint("NtClose").and("tcpip!Send")).await?;
+    close(&windows, &app, 1)?;
+    assert_eq!(windows.call(&app, driver.symbol("Send")?, &[2])?, 4);
+    assert_eq!(drain(&mut hits)?, [1, 2]);
+
+    for error in [
+        guest.processes().await.err(),
+        first_arguments(guest.breakpoint("NtOpenKey")).await.err(),
+        first_arguments(guest.breakpoint("NtClose").process("app.exe"))
+            .await
+            .err(),
+    ] {
+        let text = error.expect("an error").to_string();
+        assert!(
+            text.contains("download/symbols/ntkrnlmp.pdb/01234567"),
+            "{text}"
+        );
+    }
+    leave(guest, &windows).await
+}
+
+#[tokio::test]
+async fn a_profile_of_another_build_is_refused_before_the_first_write() -> Result<()> {
+    let windows = boot()?;
+    let other = windows.profile().replace("01234567", "76543210");
+    let profile = Profile::from_bytes("other.json", other.as_bytes())?;
+    let before = windows.machine().snapshot();
+    let error = attach_bare(&windows)
+        .profile(profile)
+        .await
+        .err()
+        .expect("a refusal");
+
+    assert_eq!(error.kind(), ErrorKind::InvalidInput);
+    assert!(
+        ["01234567", "76543210"]
+            .iter()
+            .all(|guid| error.cause().contains(guid)),
+        "{error}"
+    );
+    let counts = windows.machine().counts();
+    for change in ["write", "set_rights", "create_views", "start_monitoring"] {
+        assert_eq!(counts.calls_to(change), 0, "{change}");
+    }
+    assert_eq!(windows.machine().snapshot().differences(&before), [""; 0]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn every_binding_reports_one_processs_threads_on_both_of_its_roots() -> Result<()> {
+    for (host, binding) in BINDINGS {
+        let windows = boot_on(host)?;
+        let (app, other) = (start(&windows, "App.exe")?, start(&windows, "other.exe")?);
+        let guest = attach(&windows).await?;
+        let breakpoint = guest.breakpoint("ntdll!NtClose").and("NtClose");
+        let mut hits = first_arguments(breakpoint.process("app.EXE").binding(binding)).await?;
+        let worker = windows.spawn_thread(&app)?.on(VcpuId(1));
+        let child = windows.spawn(&app, &Image::new("child.exe"))?;
+        for (handle, thread) in (0..).zip([&other, &app, &other, &worker, &child, &app]) {
+            close(&windows, thread, handle)?;
+        }
+        assert_eq!(drain(&mut hits)?, [1, 1, 3, 3, 5, 5], "{binding:?}");
+
+        windows.exit(&app, 0)?;
+        assert!(hits.ended().is_none());
+        windows.exit(&worker, 0)?;
+        assert!(hits.next().await.is_none());
+        assert!(matches!(hits.ended(), Some(End::ProcessExited)));
+        leave(guest, &windows).await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn following_covers_a_later_process_and_its_descendants_after_it_ends() -> Result<()> {
+    for (host, binding) in BINDINGS {
+        let windows = boot_on(host)?;
+        let guest = attach(&windows).await?;
+        let breakpoint = guest
+            .breakpoint("ntdll!NtClose")
+            .process("a-long-installer-name.exe");
+        let mut hits = first_arguments(breakpoint.follow().binding(binding)).await?;
+        let stranger = start(&windows, "stranger.exe")?;
+        let installer = start(&windows, "a-long-installer-name.exe")?;
+        let child = windows.spawn(&installer, &Image::new("cmd.exe"))?;
+        close(&windows, &installer, 1)?;
+        windows.exit(&installer, 0)?;
+        let grandchild = windows.spawn(&child.on(VcpuId(1)), &Image::new("whoami.exe"))?;
+        for (handle, thread) in (2..).zip([&child, &stranger, &grandchild]) {
+            close(&windows, thread, handle)?;
+        }
+        assert_eq!(drain(&mut hits)?, [1, 2, 4], "{binding:?}");
+        leave(guest, &windows).await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_library_is_trapped_from_its_load_on_by_name_or_by_file() -> Result<()> {
+    let image = Image::new("plugin.dll").function("Double", DOUBLE);
+    let directory = tempfile::tempdir()?;
+    let file = directory.path().join("plugin.dll");
+    fs::write(&file, image.file())?;
+    for target in [
+        "PLUGIN!Double".to_owned(),
+        format!("{}:Double", file.display()),
+    ] {
+        let windows = boot()?;
+        let (app, other) = (start(&windows, "app.exe")?, start(&windows, "other.exe")?);
+        let guest = attach(&windows).await?;
+        let mut hits = first_arguments(guest.breakpoint(&*target).pid(app.pid())).await?;
+        for (value, thread) in [(1, &other), (2, &app), (3, &other)] {
+            let function = windows.load_library(thread, &image)?.symbol("Double")?;
+            assert_eq!(windows.call(thread, function, &[value])?, 2 * value);
+        }
+        assert_eq!(drain(&mut hits)?, [2], "{target}");
+        leave(guest, &windows).await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_breakpoint_follows_pageable_kernel_code_out_of_memory_and_back() -> Result<()> {
+    for host in [Capabilities::XEN, Capabilities::KVMI] {
+        let windows = boot_on(host)?;
+        let (machine, function) = (windows.machine(), windows.kernel().symbol("NtClose")?);
+        let (app, space) = (start(&windows, "app.exe")?, machine.kernel_space());
+        let old = machine.translate(space, function.page())?;
+        let page_at = |frame| {
+            let mut bytes = vec![0; 4096];
+            machine.read_physical(frame, &mut bytes).map(|()| bytes)
+        };
+        let original = page_at(old)?;
+        let guest = attach(&windows).await?;
+        let mut hits = first_arguments(guest.breakpoint("NtClose")).await?;
+        let entry = machine.direct(machine.entry(space, function, Page::CODE)?);
+
+        // A soft fault brings the same frame back.
+        windows.trim(&app, function)?;
+        machine.call(Call::store(entry, Page::CODE.entry(function, old)))?;
+        close(&windows, &app, 1)?;
+
+        // The frame is given up, and a hard fault reads the page into another.
+        windows.trim(&app, function)?;
+        machine.call(Call::store(entry, 0))?;
+        assert!(
+            page_at(old)? == original,
+            "the trap was left in a free frame"
+        );
+        let new = machine.allocate(1)?.at(0);
+        machine.write_physical(new, &original)?;
+        machine.call(Call::store(entry, Page::CODE.entry(function, new)))?;
+        close(&windows, &app, 2)?;
+
+        assert_eq!(drain(&mut hits)?, [1, 2]);
+        leave(guest, &windows).await?;
+    }
+    Ok(())
+}
