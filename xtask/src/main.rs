@@ -1,6 +1,7 @@
 //! Builds and runs the lab. `docs/lab.md` is the manual.
 
 mod bindings;
+mod bench;
 mod bochs;
 mod boots;
 mod cargo;
@@ -26,6 +27,8 @@ enum Task {
     Demo,
     /// Run all tests, the lab's included
     Test(test::Test),
+    /// Run the measurement study in the lab, and hold it against the speed targets
+    Bench(bench::Bench),
     /// Get a shell in dom0, or run a program there
     Lab(Box<lab::Lab>),
     /// Build Xen with the fast path, and print the image's path
@@ -42,6 +45,7 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Demo => lab::demo(),
         Task::Test(test) => test.run(),
+        Task::Bench(bench) => bench.run(),
         Task::Lab(lab) => lab.run(),
         Task::Xen(xen) => xen.run(),
         Task::Prepare => test::prepare().map(|()| ExitCode::SUCCESS),

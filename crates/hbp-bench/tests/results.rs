@@ -71,7 +71,7 @@ fn bpbench_folders_are_grouped_by_machine_and_known_by_their_endings() {
         ),
         ("nuc/result_2_ept-fast/read_byte.csv", "7"),
         ("nuc/result_3_emul/exec_bp.csv", "99\n"),
-        ("x390/mine/timing_overhead.csv", "4190\n"),
+        ("x390/mine/timing_overhead.csv", "75500\n"),
     ]);
     let [nuc, x390] = read(&[root.path(), &root.path().join("nuc")])
         .unwrap()

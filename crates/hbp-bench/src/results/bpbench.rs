@@ -6,7 +6,7 @@ use hbp_core::{Result, printable};
 use hbp_strategy::strategy::PRESETS;
 use hbp_workload::Workload;
 
-use super::{Results, Series, samples, shown};
+use super::{Results, SPOILING_TIMER, Series, samples, shown};
 
 /// The names that bpbench's releases gave to two files before.
 const OLDER: &[(Workload, &str)] = &[
@@ -71,7 +71,10 @@ pub(super) fn read_into(results: &mut Results, folder: &Path) -> Result<()> {
             shares: Vec::new(),
             statistics,
         };
-        results.machine.warnings.extend(results.slow_timer(&series));
+        results
+            .machine
+            .warnings
+            .extend(results.slow_timer(&series, SPOILING_TIMER));
         results.series.push(series);
     }
     Ok(())

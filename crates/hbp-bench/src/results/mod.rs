@@ -17,6 +17,9 @@ use serde::{Deserialize, Serialize};
 pub use search::read;
 pub use statistics::Statistics;
 
+/// In the published study, usable runs have timers below this and discarded ones far above it.
+const SPOILING_TIMER: u64 = 5000;
+
 /// Everything that was measured on one machine.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -116,23 +119,27 @@ impl Results {
     }
 
     /// What the papers normalise to: `workload` under `emulate`, with `emulate` hiding if it ran.
+    /// Like them, this discards a run whose timer was too slow.
     pub(crate) fn baseline(&self, workload: &str) -> Option<&Series> {
         let any = |series: &&Series| series.strategy == "emulate" && series.workload == workload;
-        self.find("emulate", "emulate", workload)
-            .or_else(|| self.series.iter().find(any))
-            .filter(|series| series.statistics.median > 0)
+        let series = self
+            .find("emulate", "emulate", workload)
+            .or_else(|| self.series.iter().find(any))?;
+        let timer = self.find(&series.strategy, &series.hiding, Workload::Timer.name());
+        let spoiled = timer.is_some_and(|timer| timer.statistics.median > SPOILING_TIMER);
+        (!spoiled && series.statistics.median > 0).then_some(series)
     }
 
-    /// The papers had to discard runs whose timer cost as much as a hit.
-    pub(crate) fn slow_timer(&self, timer: &Series) -> Option<String> {
-        const LIMIT: u64 = 2500;
-        let median = timer.statistics.median;
-        let slow = timer.workload == Workload::Timer.name() && median > LIMIT;
+    /// A warning if `series` is the timer's, and its median is above `limit`.
+    pub(crate) fn slow_timer(&self, series: &Series, limit: u64) -> Option<String> {
+        let Series {
+            strategy, hiding, ..
+        } = series;
+        let (median, unit) = (series.statistics.median, self.unit);
+        let slow = series.workload == Workload::Timer.name() && median > limit;
         slow.then(|| {
             format!(
-                "the guest's timer is slow under {} + {}: {median} {} a reading; \
-                 compare corrected medians, or let the guest read the TSC directly",
-                timer.strategy, timer.hiding, self.unit
+                "the guest's timer is slow under {strategy} + {hiding}: {median} {unit} a reading"
             )
         })
     }

@@ -1,4 +1,4 @@
-//! Order statistics. Each is one of the samples, by nearest rank.
+//! Statistics of samples. Percentiles are by nearest rank.
 
 /// The most outliers that are kept for drawing.
 const OUTLIERS: usize = 40;
@@ -13,6 +13,8 @@ pub struct Statistics {
     pub min: u64,
     /// The middle one; of two, the lower.
     pub median: u64,
+    /// The average, rounded down. Unlike the median, it includes work that is done in batches.
+    pub mean: u64,
     /// The smallest that 99% of them do not exceed.
     pub p99: u64,
     pub(crate) quartiles: (u64, u64),
@@ -34,10 +36,12 @@ impl Statistics {
         let end = samples.partition_point(|&sample| sample <= upper.saturating_add(reach));
         let beyond = samples[..first].iter().chain(&samples[end..]);
         let stride = (samples.len() - (end - first)).div_ceil(OUTLIERS).max(1);
+        let sum: u128 = samples.iter().map(|&sample| u128::from(sample)).sum();
         Some(Self {
             samples: samples.len(),
             min,
             median: rank(50),
+            mean: (sum / samples.len() as u128) as u64,
             p99: rank(99),
             quartiles: (lower, upper),
             whiskers: (samples[first], samples[end - 1]),
@@ -56,7 +60,7 @@ mod tests {
         let all = Statistics::of(samples).unwrap();
         assert_eq!((all.min, all.median, all.p99), (1, 100, 198));
         assert_eq!((all.quartiles, all.whiskers), ((50, 150), (1, 199)));
-        assert_eq!(all.outliers, [5000]);
+        assert_eq!((all.mean, all.outliers), (124, vec![5000]));
     }
 
     #[test]

@@ -1,0 +1,175 @@
+//! Which series make up the study, and what is armed for each.
+
+use std::sync::Arc;
+
+use hbp::hiding::Cover;
+use hbp::{Binding, Builder, Caches, Error, ErrorKind, Gva, Hiding, Result, Strategy, Watch};
+use hbp_strategy::Mechanism;
+use hbp_workload::Workload::{self, *};
+use hbp_workload::layout::{DATA, RESTLESS_SITE, SITE};
+
+use super::series::Row;
+use super::{Monitor, Study, Tally};
+
+/// The workloads that [`Study::pairs`] and [`Study::monitor`] take on the page that never moves.
+const ON_THE_PAGE: &[Workload] = &[
+    Timer, ExecBp, ExecPage, ReadBp, ReadPage, ReadPage8, Alternate,
+];
+
+impl Study {
+    /// Measures `workloads` with nothing armed, as the row `none + none`.
+    pub async fn unmonitored(&mut self, workloads: &[Workload]) -> Result<()> {
+        for workload in chosen(workloads, Workload::ALL) {
+            let row = Row {
+                strategy: "none",
+                hiding: "none",
+                workload,
+                visible: false,
+            };
+            let answer = self.sample(row).await?;
+            let nothing_to_count = Tally::new(answer.calls, 0);
+            self.conclude(row, answer, nothing_to_count)?;
+        }
+        Ok(())
+    }
+
+    /// Measures every pair of a strategy and a hiding mode that the guest allows. It is an error if
+    /// it allows none. Those of `workloads` that [`costs`](Self::costs) takes are left out.
+    pub async fn pairs(
+        &mut self,
+        strategies: &[Arc<dyn Strategy>],
+        hidings: &[Arc<dyn Hiding>],
+        workloads: &[Workload],
+    ) -> Result<()> {
+        self.attach_with(Some(Caches::default())).await?;
+        let info = self.guest.info();
+        let pairs = strategies
+            .iter()
+            .flat_map(|strategy| hidings.iter().map(move |hiding| (strategy, hiding)));
+        let checked =
+            pairs.map(|(strategy, hiding)| Mechanism::new(strategy.clone(), hiding.clone(), &info));
+        let (allowed, refused): (Vec<_>, Vec<_>) = checked.partition(Result::is_ok);
+        if allowed.is_empty() {
+            let refusal = refused.into_iter().find_map(Result::err);
+            return Err(
+                refusal.unwrap_or_else(|| Error::new(ErrorKind::InvalidInput, "no pair was given"))
+            );
+        }
+        for Mechanism {
+            strategy, hiding, ..
+        } in allowed.into_iter().flatten()
+        {
+            let visible = hiding.cover(&info)? == Cover::Nothing;
+            for workload in chosen(workloads, &[ON_THE_PAGE, &[Robustness]].concat()) {
+                let breakpoint = match workload {
+                    Robustness => self.followed(RESTLESS_SITE),
+                    // A physical target has no binding and no watched tables, which leaves the mechanism alone.
+                    _ => self
+                        .guest
+                        .breakpoint(self.mailbox.translate(&self.guest, SITE).await?),
+                };
+                let row = Row {
+                    strategy: strategy.name(),
+                    hiding: hiding.name(),
+                    workload,
+                    visible,
+                };
+                self.measure(
+                    row,
+                    breakpoint.strategy(strategy.clone()).hiding(hiding.clone()),
+                )
+                .await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Measures those of `workloads` that no strategy bears on: `context_switch` with CR3 events,
+    /// the three loads beside a followed page, and `write` with each cache on and off.
+    pub async fn costs(&mut self, workloads: &[Workload]) -> Result<()> {
+        let row = |strategy, hiding, workload| Row {
+            strategy,
+            hiding,
+            workload,
+            visible: false,
+        };
+        for &workload in workloads {
+            match workload {
+                ContextSwitch => {
+                    self.attach_with(Some(Caches::default())).await?;
+                    let breakpoint = self.followed(SITE).binding(Binding::Cr3);
+                    self.measure(row("cr3-events", "auto", workload), breakpoint)
+                        .await?;
+                }
+                Idle | Light | Heavy => {
+                    self.attach_with(Some(Caches::default())).await?;
+                    self.measure(row("auto", "auto", workload), self.followed(RESTLESS_SITE))
+                        .await?;
+                }
+                Write => {
+                    for (name, caches) in cache_settings() {
+                        self.attach_with(Some(caches)).await?;
+                        let data = self.mailbox.translate(&self.guest, DATA).await?;
+                        let watch = self.guest.watch(data, Watch::writes().length(8));
+                        self.measure(row(name, "none", workload), watch).await?;
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Measures another monitor, on those of `workloads` whose page never moves. Meanwhile the
+    /// study only reads and writes memory, so the guest has to allow a second connection.
+    pub async fn monitor(
+        &mut self,
+        monitor: &mut impl Monitor,
+        workloads: &[Workload],
+    ) -> Result<()> {
+        self.attach_with(None).await?;
+        let (strategy, hiding) = monitor.names();
+        for workload in chosen(workloads, ON_THE_PAGE) {
+            let row = Row {
+                strategy: &strategy,
+                hiding: &hiding,
+                workload,
+                visible: hiding == "none",
+            };
+            self.mailbox.settle(&self.guest).await?;
+            monitor
+                .arm(self.mailbox.translate(&self.guest, SITE).await?)
+                .await?;
+            let (answer, tally) = (self.sample(row).await, monitor.disarm().await);
+            self.conclude(row, answer?, tally?)?;
+        }
+        Ok(())
+    }
+
+    fn followed(&self, address: u64) -> Builder {
+        self.guest.breakpoint(Gva(address)).pid(self.mailbox.pid)
+    }
+}
+
+/// Those of `possible` that are `wanted`. The timer comes with any, to correct them by.
+fn chosen(wanted: &[Workload], possible: &[Workload]) -> Vec<Workload> {
+    let any = possible.iter().any(|workload| wanted.contains(workload));
+    let keep = |workload: &Workload| wanted.contains(workload) || any && *workload == Timer;
+    possible.iter().copied().filter(keep).collect()
+}
+
+fn cache_settings() -> [(&'static str, Caches); 5] {
+    let with = |mappings, instructions, translations| {
+        let mut caches = Caches::default();
+        (caches.mappings, caches.instructions, caches.translations) =
+            (mappings, instructions, translations);
+        caches
+    };
+    [
+        ("watch", with(true, true, true)),
+        ("watch-no-mappings", with(false, true, true)),
+        ("watch-no-instructions", with(true, false, true)),
+        ("watch-no-translations", with(true, true, false)),
+        ("watch-no-caches", with(false, false, false)),
+    ]
+}

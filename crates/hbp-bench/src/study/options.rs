@@ -1,0 +1,103 @@
+//! What a study is told, and what it tells while it runs.
+
+use std::fmt;
+
+use hbp::{Gpa, Result};
+use hbp_workload::Workload;
+
+use crate::Unit;
+
+/// How a [`Study`](crate::Study) measures. Start from the default and set fields.
+#[non_exhaustive]
+pub struct Options {
+    /// Samples in each series: 200,000 by default, at most ten million. A workload that takes over
+    /// 500,000 ticks a sample, or that sleeps, gets fewer in proportion.
+    pub samples: usize,
+    /// What to record: nanoseconds by default.
+    pub unit: Unit,
+    /// Says in the results that the CPU is emulated.
+    pub emulated: bool,
+    /// The machine's name in reports: its CPU's by default.
+    pub name: Option<String>,
+    /// Is called several times a second, and at the end of each series.
+    pub progress: Box<dyn FnMut(&Progress<'_>) + Send>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            samples: 200_000,
+            unit: Unit::Nanoseconds,
+            emulated: false,
+            name: None,
+            progress: Box::new(|_| ()),
+        }
+    }
+}
+
+/// How far a series has got. It displays as one line.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Progress<'a> {
+    /// The strategy's name.
+    pub strategy: &'a str,
+    /// The hiding mode's name.
+    pub hiding: &'a str,
+    /// What is being timed.
+    pub workload: Workload,
+    /// Samples so far.
+    pub taken: usize,
+    /// Samples expected in all.
+    pub goal: usize,
+    /// The median, once the series is complete and checked.
+    pub median: Option<(u64, Unit)>,
+}
+
+impl fmt::Display for Progress<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            strategy,
+            hiding,
+            taken,
+            goal,
+            ..
+        } = self;
+        write!(f, "{strategy} + {hiding}, {}: ", self.workload.name())?;
+        match self.median {
+            Some((median, unit)) => write!(f, "{median} {unit}, the median of {taken}"),
+            None => write!(f, "{taken} of {goal}"),
+        }
+    }
+}
+
+/// Anything else that can serve a breakpoint, such as another tool or a differently set-up hbp.
+pub trait Monitor {
+    /// What stands for the strategy and the hiding mode in the results. Unless the second is
+    /// `none`, the guest has to read its own bytes.
+    fn names(&self) -> (String, String);
+
+    /// Returns once a breakpoint on the one-byte RET at `site` is live.
+    fn arm(&mut self, site: Gpa) -> impl Future<Output = Result<()>>;
+
+    /// Removes the breakpoint, and says what it saw.
+    fn disarm(&mut self) -> impl Future<Output = Result<Tally>>;
+}
+
+/// What a monitor saw during one series.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub(super) hits: u64,
+    pub(super) events: u64,
+    pub(super) shares: Vec<crate::Share>,
+}
+
+impl Tally {
+    /// So many hits, in so many round trips of any kind.
+    pub fn new(hits: u64, events: u64) -> Self {
+        Self {
+            hits,
+            events,
+            shares: Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! `cargo xtask bench`: `cargo xtask lab`, running hbp-bench's `lab-study`.
+
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::{Args, FromArgMatches};
+
+use crate::lab::Lab;
+
+const OUT_IN_DOM0: &str = "/root/study";
+const LIMIT_SECONDS: &str = "7200";
+const ON_ONE_CPU: [&str; 6] = ["strategies", "pairs", "costs", "bare", "trace", "scale"];
+const ON_TWO_CPUS: [&str; 3] = ["strategies", "bare", "spin"];
+
+#[derive(clap::Args)]
+pub(crate) struct Bench {
+    /// Where the results go: a new or empty folder
+    #[arg(long, value_name = "DIR", default_value = "target/bench")]
+    out: String,
+    /// Samples in each series. Slow workloads get fewer
+    #[arg(long, value_name = "N", default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    samples: u32,
+    /// Boot two CPUs, with dom0 and the guest pinned apart, and measure spinning
+    #[arg(long)]
+    spin: bool,
+    /// Measure only these parts
+    #[arg(long, value_name = "PARTS", value_delimiter = ',', value_parser = parts())]
+    only: Vec<String>,
+    /// More options for `cargo xtask lab`, such as `--kpti` or `--keep NAME`
+    #[arg(last = true, value_name = "LAB OPTIONS")]
+    lab: Vec<String>,
+}
+
+fn parts() -> [clap::builder::PossibleValue; 7] {
+    [
+        (
+            "strategies",
+            "each strategy with `emulate` hiding, and the defaults",
+        ),
+        ("pairs", "every pair; whole-page workloads for only a few"),
+        (
+            "scans",
+            "whole-page workloads for every pair, which is slow and not in the default",
+        ),
+        (
+            "costs",
+            "CR3 events, accessed and dirty events, and the caches",
+        ),
+        ("bare", "the bare ring loop"),
+        ("trace", "`hbp trace` writing JSON"),
+        ("scale", "1,000 and 10,000 breakpoints"),
+    ]
+    .map(|(name, help)| clap::builder::PossibleValue::new(name).help(help))
+}
+
+impl Bench {
+    pub(crate) fn run(self) -> Result<ExitCode> {
+        let used = std::fs::read_dir(&self.out).is_ok_and(|mut entries| entries.next().is_some());
+        ensure!(
+            !used,
+            "{} is not empty: remove it, or name another folder with --out",
+            self.out
+        );
+        let mut parts = Vec::from_iter(self.only.iter().map(String::as_str));
+        match (parts.is_empty(), self.spin) {
+            (true, false) => parts.extend(ON_ONE_CPU),
+            (true, true) => parts.extend(ON_TWO_CPUS),
+            (false, true) => parts.push("spin"),
+            (false, false) => {}
+        }
+        let (fetch, samples) = (
+            format!("{OUT_IN_DOM0}:{}", self.out),
+            self.samples.to_string(),
+        );
+        let cpus = if self.spin { "2" } else { "1" };
+        let mut words = vec![
+            "lab",
+            "--release",
+            "--cpus",
+            cpus,
+            "--timeout",
+            LIMIT_SECONDS,
+            "--fetch",
+            &fetch,
+        ];
+        words.extend(self.lab.iter().map(String::as_str));
+        words.extend(["--", "lab-study", OUT_IN_DOM0, &samples]);
+        words.extend(parts);
+        let command =
+            Lab::augment_args(clap::Command::new("cargo xtask lab")).args_override_self(true);
+        Lab::from_arg_matches(&command.get_matches_from(words))?.run()
+    }
+}
