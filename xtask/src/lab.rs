@@ -296,3 +296,27 @@ fn is_users_file(program: &str) -> bool {
     let path = Path::new(program);
     program.contains('/') && !path.starts_with("/bin") && path.is_file()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_lands_in_the_default_directory_unless_its_path_is_absolute() {
+        let mut files = Files::default();
+        for spec in ["Cargo.toml", "Cargo.toml:a/b", "Cargo.toml:/etc/c"] {
+            carry(&mut files, spec, "/guest", "/bin").unwrap();
+        }
+        let paths = Vec::from_iter(files.0.keys());
+        assert_eq!(
+            paths,
+            ["/guest/bin/Cargo.toml", "/guest/bin/a/b", "/guest/etc/c"]
+        );
+    }
+
+    #[test]
+    fn dom0_cannot_write_outside_the_fetched_directory() {
+        let error = store("out", "a/../../b", b"").unwrap_err();
+        assert!(error.to_string().contains("dom0 sent the path"));
+    }
+}

@@ -88,7 +88,10 @@ impl Guest {
 
     /// Replaces a file in the guest with an executable one.
     pub fn try_put(&self, path: &str, bytes: &[u8]) -> Result<()> {
-        let store = format!("cat >/.new && chmod +x /.new && mv /.new '{path}'");
+        let path = format!("'{}'", path.replace('\'', r"'\''"));
+        let store = format!(
+            r#"cat >/.new && chmod +x /.new && mkdir -p "$(dirname {path})" && mv /.new {path}"#
+        );
         let mut cat = Process::in_guest(&self.name, &store)?;
         cat.try_send(bytes)?;
         cat.try_wait()?.into_text().map(drop)

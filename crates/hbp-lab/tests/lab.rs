@@ -67,9 +67,9 @@ fn a_second_guest_pauses_and_reboots() {
 fn every_byte_reaches_the_guest() {
     let bytes = Vec::from_iter((0..=255).cycle().take(100_000));
     std::fs::write("/tmp/bytes", &bytes).unwrap();
-    guest().try_put("/tmp/bytes", &bytes).unwrap();
+    guest().try_put("/tmp/it's new/bytes", &bytes).unwrap();
     assert_eq!(
-        guest().sh("md5sum /tmp/bytes"),
-        hbp_lab::sh("md5sum /tmp/bytes")
+        guest().sh("md5sum <\"/tmp/it's new/bytes\""),
+        hbp_lab::sh("md5sum </tmp/bytes")
     );
 }
