@@ -238,8 +238,7 @@ async fn a_profile_of_another_build_is_refused_before_the_first_write() -> Resul
     let error = attach_bare(&windows)
         .profile(profile)
         .await
-        .err()
-        .expect("a refusal");
+        .expect_err("a refusal");
 
     assert_eq!(error.kind(), ErrorKind::InvalidInput);
     assert!(
