@@ -7,6 +7,7 @@ use std::time::Duration;
 use hbp_core::{ErrorKind, Result, Transport};
 use hbp_kvmi::Kvmi;
 use hbp_os::Profile;
+use hbp_sim::linux::Linux;
 use hbp_views::{Journal, Ledger};
 use hbp_xen::Xen;
 
@@ -16,8 +17,17 @@ use crate::{Caches, KvmiOptions, Stats};
 pub(crate) enum Route {
     Xen(String),
     Kvmi(PathBuf),
-    Sim,
+    Sim(Option<Demo>),
     Custom(Box<dyn FnMut() -> Result<Box<dyn Transport>> + Send>),
+}
+
+/// The built-in guest, which runs until it is dropped.
+pub(crate) struct Demo(Linux);
+
+impl Drop for Demo {
+    fn drop(&mut self) {
+        self.0.machine().destroy();
+    }
 }
 
 pub(crate) struct Settings {
@@ -52,7 +62,7 @@ impl Route {
     pub(crate) fn parse(guest: &str) -> Self {
         match guest.strip_prefix("kvmi:") {
             Some(socket) => Self::Kvmi(socket.into()),
-            None if guest == "sim:" => Self::Sim,
+            None if guest == "sim:" => Self::Sim(None),
             None => Self::Xen(guest.into()),
         }
     }
@@ -62,7 +72,7 @@ impl Route {
         match self {
             Self::Xen(name) => Some(name.clone()),
             Self::Kvmi(socket) => Some(format!("kvmi:{}", socket.display())),
-            Self::Sim | Self::Custom(_) => None,
+            Self::Sim(_) | Self::Custom(_) => None,
         }
     }
 
@@ -80,7 +90,8 @@ impl Route {
                 Box::new(xen)
             }
             Self::Kvmi(socket) => Box::new(Kvmi::listen(socket, kvmi)?),
-            Self::Sim => hbp_sim::Machine::new().connect(),
+            Self::Sim(Some(Demo(linux))) => linux.machine().connect(),
+            Self::Sim(none) => none.insert(Demo(Linux::demo()?)).0.machine().connect(),
             Self::Custom(connect) => connect()?,
         })
     }

@@ -31,10 +31,9 @@ impl Engine {
             .any(|goal| goal.is_per_process());
         let hooks = [Hook::Spawn, Hook::Replace, Hook::Execute, Hook::Exit];
         for hook in hooks.into_iter().chain(loads_modules.then_some(Hook::Map)) {
-            match self.hook(probe, hook, Role::Hook(hook), bound) {
-                // Not every kernel has every step: Windows has no exec.
-                Err(error) if error.kind() == ErrorKind::Unsupported => {}
-                hooked => drop(hooked?),
+            // Windows has no exec.
+            if hook != Hook::Replace || os.family() != Family::Windows {
+                self.hook(probe, hook, Role::Hook(hook), bound)?;
             }
         }
         let found = match selector {

@@ -121,6 +121,7 @@ impl Engine {
 
     fn arm(&mut self, id: ProbeId, request: &Arc<Request>) -> Result<()> {
         request.check()?;
+        hbp_emulate::prepare();
         let mechanism = match request.watch {
             Some(_) => Mechanism::new(Arc::new(NoExec), Arc::new(hiding::Visible), &self.info),
             None => Mechanism::new(request.strategy.clone(), request.hiding.clone(), &self.info),

@@ -1,0 +1,40 @@
+//! The subcommands.
+
+use clap::{Parser, Subcommand};
+
+use crate::commands::{doctor, list, manual, ps, recover, trace, watch};
+
+const AFTER_HELP: &str = "\
+GUEST is a Xen domain's name or id, kvmi:SOCKET, or sim: for a small built-in guest.
+Try `hbp trace sim: do_sys_openat2`.
+
+Records go to standard output, and everything else to standard error.
+Exit status: 0 done or stopped by the user, 1 failed, 2 bad usage, 3 the guest went away.";
+
+/// Hidden breakpoints in a running virtual machine, set from outside
+#[derive(Parser)]
+#[command(name = "hbp", version, after_help = AFTER_HELP)]
+pub(crate) struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// List this Xen host's guests
+    List(list::Arguments),
+    /// Check the host and a guest, and say what to change
+    Doctor(doctor::Arguments),
+    /// List a guest's processes
+    Ps(ps::Arguments),
+    /// Report each time that the guest runs a function or an instruction
+    Trace(trace::Arguments),
+    /// Report accesses to a range of the guest's memory, or deny writes to it
+    Watch(watch::Arguments),
+    /// Undo what a killed monitor left in a guest
+    Recover(recover::Arguments),
+    /// Print a shell's completions
+    Completions(manual::Completions),
+    /// Print the man page
+    Man,
+}

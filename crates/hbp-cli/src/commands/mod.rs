@@ -1,0 +1,25 @@
+//! One module for each subcommand.
+
+pub(crate) mod doctor;
+pub(crate) mod list;
+pub(crate) mod manual;
+pub(crate) mod ps;
+pub(crate) mod recover;
+pub(crate) mod trace;
+pub(crate) mod watch;
+
+use crate::arguments::Command;
+use crate::failure::Outcome;
+
+pub(crate) async fn run(command: Command) -> Outcome {
+    match command {
+        Command::List(arguments) => list::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Ps(arguments) => ps::run(&arguments).await,
+        Command::Trace(arguments) => trace::run(&arguments).await,
+        Command::Watch(arguments) => watch::run(&arguments).await,
+        Command::Recover(arguments) => recover::run(&arguments),
+        Command::Completions(arguments) => manual::completions(&arguments),
+        Command::Man => manual::man(),
+    }
+}

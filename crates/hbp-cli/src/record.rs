@@ -1,0 +1,226 @@
+//! What goes to standard output. `docs/command-line.md` describes each kind.
+
+use std::io::{self, Write};
+use std::time::SystemTime;
+
+use hbp::{End, Error, Hit, News, Process};
+use serde::Serialize;
+
+use crate::options::Format;
+use crate::values::{Bytes, Hex, Parameters, Shown, Value};
+
+pub(crate) struct Record {
+    pub time: SystemTime,
+    pub body: Body,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "kind", rename_all = "kebab-case")]
+pub(crate) enum Body {
+    Hit {
+        #[serde(flatten)]
+        site: Site,
+        args: Vec<Hex>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        params: Option<Parameters>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        call: Option<u64>,
+    },
+    Return {
+        #[serde(flatten)]
+        site: Site,
+        call: u64,
+        result: Hex,
+        #[serde(skip)]
+        typed: Option<Value>,
+    },
+    Access {
+        #[serde(flatten)]
+        site: Site,
+        access: &'static str,
+        at: Hex,
+        physical: Hex,
+        offset: u64,
+        before: Bytes,
+        after: Bytes,
+        denied: bool,
+    },
+    Lost {
+        count: u64,
+    },
+    Error {
+        message: String,
+    },
+    Pending {
+        target: String,
+        pid: Option<u32>,
+    },
+    Live {
+        target: String,
+        pid: Option<u32>,
+        physical: Hex,
+    },
+    Dormant {
+        target: String,
+        pid: Option<u32>,
+    },
+    Refused {
+        target: String,
+        pid: Option<u32>,
+        message: String,
+    },
+    Bound {
+        pid: u32,
+        process: String,
+    },
+    Exit {
+        pid: u32,
+        status: u32,
+    },
+    Gap {
+        seconds: f64,
+    },
+    End {
+        reason: &'static str,
+        message: String,
+    },
+}
+
+/// Where a vCPU stopped, and whose code it ran.
+#[derive(Serialize)]
+pub(crate) struct Site {
+    pub vcpu: u16,
+    pub target: String,
+    pub address: Hex,
+    #[serde(flatten)]
+    pub who: Who,
+}
+
+/// All null if the guest's kernel does not tell.
+#[derive(Default, Serialize)]
+pub(crate) struct Who {
+    pub pid: Option<u32>,
+    pub tid: Option<u32>,
+    pub ppid: Option<u32>,
+    pub uid: Option<u32>,
+    pub process: Option<String>,
+}
+
+impl From<Process> for Who {
+    fn from(process: Process) -> Self {
+        Self {
+            pid: Some(process.pid),
+            tid: Some(process.tid),
+            ppid: Some(process.ppid),
+            uid: process.uid,
+            process: Some(process.name),
+        }
+    }
+}
+
+impl Site {
+    pub(crate) fn of(hit: &Hit<'_>) -> Self {
+        Self {
+            vcpu: hit.vcpu().0,
+            target: hit.target().into(),
+            address: Hex(hit.address().0),
+            who: hit.process().map(Who::from).unwrap_or_default(),
+        }
+    }
+}
+
+impl Body {
+    /// Whether it counts towards `--count`.
+    pub(crate) fn is_hit(&self) -> bool {
+        matches!(self, Self::Hit { .. } | Self::Access { .. })
+    }
+
+    pub(crate) fn error(error: &Error) -> Self {
+        Self::Error {
+            message: error.to_string(),
+        }
+    }
+
+    pub(crate) fn end(end: &End) -> Self {
+        let reason = match end {
+            End::Detached => "detached",
+            End::Rebooted => "rebooted",
+            End::Destroyed => "destroyed",
+            End::ProcessExited => "process-exited",
+            End::TooHot => "too-hot",
+            _ => "failed",
+        };
+        Self::End {
+            reason,
+            message: end.to_string(),
+        }
+    }
+
+    pub(crate) fn news(news: News) -> Option<Self> {
+        Some(match news {
+            News::Pending { target, pid, .. } => Self::Pending { target, pid },
+            News::Armed {
+                target,
+                pid,
+                physical,
+                ..
+            } => Self::Live {
+                target,
+                pid,
+                physical: Hex(physical.0),
+            },
+            News::Dormant { target, pid, .. } => Self::Dormant { target, pid },
+            News::Refused {
+                target, pid, error, ..
+            } => Self::Refused {
+                target,
+                pid,
+                message: error.to_string(),
+            },
+            News::Bound { pid, name, .. } => Self::Bound { pid, process: name },
+            News::Exited { pid, status, .. } => Self::Exit { pid, status },
+            News::Gone { why, .. } => Self::end(&why),
+            News::Gap { duration, .. } => Self::Gap {
+                seconds: duration.as_secs_f64(),
+            },
+            _ => return None,
+        })
+    }
+}
+
+impl From<Body> for Record {
+    fn from(body: Body) -> Self {
+        Self {
+            time: SystemTime::now(),
+            body,
+        }
+    }
+}
+
+impl Record {
+    pub(crate) fn write(&self, out: &mut Vec<u8>, format: Format, guest: &str) -> io::Result<()> {
+        match format {
+            Format::Json => write_json(out, guest, self.time, &self.body),
+            Format::Text => writeln!(out, "{self}"),
+        }
+    }
+}
+
+/// Writes one line: `body`'s fields, `guest` and `time`.
+pub(crate) fn write_json(
+    out: &mut impl Write,
+    guest: &str,
+    time: SystemTime,
+    body: &impl Serialize,
+) -> io::Result<()> {
+    #[derive(Serialize)]
+    struct Line<'a, B> {
+        #[serde(flatten)]
+        body: &'a B,
+        guest: &'a str,
+        time: Shown<humantime::Rfc3339Timestamp>,
+    }
+    let time = Shown(humantime::format_rfc3339_micros(time));
+    serde_json::to_writer(&mut *out, &Line { body, guest, time })?;
+    out.write_all(b"\n")
+}

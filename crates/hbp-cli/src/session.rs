@@ -1,0 +1,202 @@
+//! The life of a command that streams records: attach, arm, copy records out, detach, sum up.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use hbp::{Captures, End, ErrorKind, Guest, News, Result};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use tokio::time::{sleep, timeout};
+
+use crate::failure::{FAILED, Failure, GUEST_GONE, Outcome};
+use crate::options::{Running, Subject};
+use crate::output::Output;
+use crate::record::{Body, Record};
+use crate::summary::{cpu_time, summary};
+
+/// Records are taken in batches, which spares each hit the waking of another thread.
+const BATCH: Duration = Duration::from_millis(50);
+/// How long output may be stuck after the user has asked to stop.
+const LAST_CHANCE: Duration = Duration::from_secs(1);
+
+struct Session<'a, T> {
+    running: &'a Running,
+    name: String,
+    records: Captures<T>,
+    news: Captures<News>,
+    out: Output,
+    hits: u64,
+    lost: u64,
+}
+
+/// Runs until the count, the duration, a signal, a write error or the guest's end.
+pub(crate) async fn run<T: Into<Record>>(
+    subject: &Subject,
+    running: &Running,
+    arm: impl AsyncFnOnce(&Guest) -> Result<Captures<T>>,
+) -> Outcome {
+    let stop = stop_on_signals()?;
+    let notes = Output::new(io::stderr());
+    let Some(guest) = attach(subject, running, &stop).await? else {
+        return Ok(());
+    };
+    let news = guest.news();
+    let mut session = Session {
+        running,
+        name: guest.info().name,
+        records: arm(&guest).await?,
+        news,
+        out: Output::new(io::stdout()),
+        hits: 0,
+        lost: 0,
+    };
+    let (began, cpu_before) = (Instant::now(), cpu_time());
+    notes.send(format!("hbp: armed in {}\n", session.name).into());
+
+    let mut failure = None;
+    while failure.is_none() && !session.has_enough() && session.records.ended().is_none() {
+        let left = running
+            .duration
+            .map_or(BATCH, |duration| duration.saturating_sub(began.elapsed()));
+        if left.is_zero() || stop.load(Ordering::Relaxed) {
+            break;
+        }
+        sleep(left.min(BATCH)).await;
+        session.copy_records()?;
+        failure = session.out.failure();
+    }
+    let (ended, cpu) = (session.records.ended(), cpu_time() - cpu_before);
+    let _ = guest.detach().await;
+    let end = match (guest.ended().await, ended) {
+        (End::Detached, Some(earlier)) => earlier,
+        (end, _) => end,
+    };
+
+    let flushed = failure.is_some() || session.flush(&end, &stop).await?;
+    notes.send(summary(&guest.stats().await, cpu).into());
+    let outcome = match (&end, failure.or_else(|| session.out.failure())) {
+        (End::Rebooted | End::Destroyed, _) => Err(Failure::new(GUEST_GONE, &end)),
+        (End::Failed(_) | End::TooHot, _) => Err(Failure::new(FAILED, &end)),
+        (_, Some(error)) => Err(error.into()),
+        _ if !flushed => Err(Failure::new(
+            0,
+            "some records were not written, because nothing reads the output",
+        )),
+        _ => Ok(()),
+    };
+    let outcome = outcome.map_err(|failure| {
+        failure
+            .message
+            .iter()
+            .for_each(|message| notes.send(format!("hbp: {message}\n").into()));
+        Failure::silent(failure.status)
+    });
+    drain(&notes, &AtomicBool::new(true)).await;
+    outcome
+}
+
+/// `None` if the user gave up waiting.
+async fn attach(subject: &Subject, running: &Running, stop: &AtomicBool) -> Result<Option<Guest>> {
+    let attach = running
+        .spin
+        .into_iter()
+        .fold(subject.attach()?, hbp::Attach::spin);
+    let mut attaching = if running.reattach {
+        attach.reattach()
+    } else {
+        attach
+    }
+    .into_future();
+    while !stop.load(Ordering::Relaxed) {
+        if let Ok(attached) = timeout(BATCH, &mut attaching).await {
+            return attached.map(Some);
+        }
+    }
+    Ok(None)
+}
+
+/// The library sees to Ctrl-Z. A hang-up that `nohup` has set to be ignored stays so.
+pub(crate) fn stop_on_signals() -> io::Result<Arc<AtomicBool>> {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    let hang_up = (ignored.unwrap_or(0) >> (SIGHUP - 1) & 1 == 0).then_some(SIGHUP);
+    let stop = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM, SIGQUIT].into_iter().chain(hang_up) {
+        signal_hook::flag::register(signal, stop.clone())?;
+    }
+    Ok(stop)
+}
+
+/// Waits until all is written. Gives up on a stuck reader after `stop`.
+async fn drain(output: &Output, stop: &AtomicBool) -> bool {
+    let mut progress = (output.unwritten(), Instant::now());
+    while output.unwritten() > 0 {
+        if output.unwritten() != progress.0 || !stop.load(Ordering::Relaxed) {
+            progress = (output.unwritten(), Instant::now());
+        } else if progress.1.elapsed() > LAST_CHANCE {
+            return false;
+        }
+        sleep(Duration::from_millis(5)).await;
+    }
+    true
+}
+
+impl<T: Into<Record>> Session<'_, T> {
+    fn has_enough(&self) -> bool {
+        self.running.count.is_some_and(|count| self.hits >= count)
+    }
+
+    /// Returns whether it took all that there is.
+    fn copy_records(&mut self) -> io::Result<bool> {
+        let (mut chunk, room) = (Vec::new(), self.out.room());
+        let mut all = false;
+        while !all && chunk.len() < room {
+            match self.next_record() {
+                Some(record) => record.write(&mut chunk, self.running.format, &self.name)?,
+                None => all = true,
+            }
+        }
+        self.out.send(chunk);
+        Ok(all)
+    }
+
+    fn next_record(&mut self) -> Option<Record> {
+        if self.has_enough() {
+            return None;
+        }
+        while let Some(news) = self.news.try_next() {
+            if let Some(body) = news.ok().and_then(Body::news) {
+                return Some(body.into());
+            }
+        }
+        let record = match self.records.try_next()? {
+            Ok(value) => value.into(),
+            Err(error) if error.kind() == ErrorKind::Lost => {
+                let count =
+                    self.records.lost() - std::mem::replace(&mut self.lost, self.records.lost());
+                Body::Lost { count }.into()
+            }
+            Err(error) => Record::from(Body::error(&error)),
+        };
+        self.hits += u64::from(record.body.is_hit());
+        Some(record)
+    }
+
+    /// Writes what is left. Returns false if nothing reads it.
+    async fn flush(&mut self, end: &End, stop: &AtomicBool) -> io::Result<bool> {
+        while !self.copy_records()? {
+            if !drain(&self.out, stop).await {
+                return Ok(false);
+            }
+        }
+        if *end != End::Detached {
+            let mut last = Vec::new();
+            Record::from(Body::end(end)).write(&mut last, self.running.format, &self.name)?;
+            self.out.send(last);
+        }
+        Ok(drain(&self.out, stop).await)
+    }
+}

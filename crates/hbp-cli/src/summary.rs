@@ -1,0 +1,55 @@
+//! The lines that close a run.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use hbp::{CacheCounts, Stats};
+use rustix::time::{ClockId, clock_gettime};
+
+/// The processor time that this process has used.
+pub(crate) fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime)
+        .try_into()
+        .unwrap_or_default()
+}
+
+pub(crate) fn summary(stats: &Stats, cpu: Duration) -> String {
+    let mut text = format!("hbp: {} hits, ", stats.hits);
+    if stats.returns > 0 {
+        let _ = write!(text, "{} returns, ", stats.returns);
+    }
+    let _ = write!(
+        text,
+        "{} events, {} lost; cost {cpu:.1?} of CPU",
+        stats.events, stats.lost
+    );
+    if stats.hits > 0 {
+        let hits = stats.hits as f64;
+        let _ = write!(
+            text,
+            ", {:.1?} and {:.2} events a hit",
+            cpu.div_f64(hits),
+            stats.events as f64 / hits
+        );
+    }
+    let rate = |(name, counts): (&str, CacheCounts)| {
+        Some(format!("{name} {:.1}%", counts.hit_rate()? * 100.0))
+    };
+    let caches = [
+        ("mappings", stats.mappings),
+        ("instructions", stats.instructions),
+        ("translations", stats.translations),
+    ];
+    let rates: Vec<_> = caches.into_iter().filter_map(rate).collect();
+    if !rates.is_empty() {
+        let _ = write!(text, "\nhbp: cache hit rates: {}", rates.join(", "));
+    }
+    if stats.table_writes + stats.accessed_dirty_updates > 0 {
+        let (writes, updates) = (stats.table_writes, stats.accessed_dirty_updates);
+        let _ = write!(
+            text,
+            "\nhbp: page tables: {writes} writes, {updates} accessed or dirty updates"
+        );
+    }
+    text + "\n"
+}

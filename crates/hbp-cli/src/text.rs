@@ -1,0 +1,103 @@
+//! Records as text for people.
+
+use std::fmt::{self, Display};
+
+use crate::record::{Body, Record, Who};
+
+impl Display for Record {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let stamp = humantime::format_rfc3339_micros(self.time).to_string();
+        let time_of_day = stamp.split(['T', 'Z']).nth(1).unwrap_or_default();
+        write!(f, "{time_of_day} {}", self.body)
+    }
+}
+
+impl Display for Who {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.process, self.pid, self.tid) {
+            (Some(name), Some(pid), Some(tid)) if tid != pid => write!(f, "{name}[{pid}/{tid}]"),
+            (Some(name), Some(pid), _) => write!(f, "{name}[{pid}]"),
+            _ => f.write_str("?"),
+        }
+    }
+}
+
+impl Display for Body {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let within = |pid: &Option<u32>| {
+            pid.map(|pid| format!(" in process {pid}"))
+                .unwrap_or_default()
+        };
+        match self {
+            Self::Hit {
+                site,
+                args,
+                params,
+                call,
+            } => {
+                write!(f, "{} {}(", site.who, site.target)?;
+                match params {
+                    Some(params) => params.fmt(f)?,
+                    None => f.write_str(
+                        &args
+                            .iter()
+                            .map(ToString::to_string)
+                            .collect::<Vec<_>>()
+                            .join(", "),
+                    )?,
+                }
+                f.write_str(")")?;
+                call.iter().try_for_each(|call| write!(f, " #{call}"))
+            }
+            Self::Return {
+                site,
+                call,
+                result,
+                typed,
+            } => {
+                let result = typed.as_ref().map_or(result as &dyn Display, |typed| typed);
+                write!(f, "{} {} returns {result} #{call}", site.who, site.target)
+            }
+            Self::Access {
+                site,
+                access,
+                offset,
+                before,
+                after,
+                denied,
+                ..
+            } => {
+                write!(
+                    f,
+                    "{} {access} of {}+{offset:#x} at {}: {before}",
+                    site.who, site.target, site.address
+                )?;
+                if access.contains("write") {
+                    write!(f, " -> {after}")?;
+                }
+                f.write_str(if *denied { " (denied)" } else { "" })
+            }
+            Self::Lost { count } => {
+                write!(f, "-- {count} records were lost: the output is too slow")
+            }
+            Self::Pending { target, pid } => write!(f, "-- {target} is pending{}", within(pid)),
+            Self::Live {
+                target,
+                pid,
+                physical,
+            } => write!(f, "-- {target} is live{}, at phys:{physical}", within(pid)),
+            Self::Dormant { target, pid } => {
+                write!(f, "-- {target} lies inside an instruction{}", within(pid))
+            }
+            Self::Refused {
+                target,
+                pid,
+                message,
+            } => write!(f, "-- {target} is refused{}: {message}", within(pid)),
+            Self::Bound { pid, process } => write!(f, "-- tracing {process}[{pid}]"),
+            Self::Exit { pid, status } => write!(f, "-- process {pid} exited ({status:#x})"),
+            Self::Gap { seconds } => write!(f, "-- back after a gap of {seconds:.1} s"),
+            Self::Error { message } | Self::End { message, .. } => write!(f, "-- {message}"),
+        }
+    }
+}

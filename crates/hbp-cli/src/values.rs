@@ -1,0 +1,147 @@
+//! The guest's values, as JSON and as text.
+
+use std::fmt::{self, Display};
+use std::sync::Arc;
+
+use hbp::{Result, Signature, ValueKind};
+use serde::{Serialize, Serializer};
+
+/// A 64-bit value. It is a string in JSON, whose numbers may not hold it.
+#[derive(Clone, Copy)]
+pub(crate) struct Hex(pub u64);
+
+impl Display for Hex {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#x}", self.0)
+    }
+}
+
+impl Serialize for Hex {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// Memory, as two hexadecimal digits a byte.
+pub(crate) struct Bytes(pub Vec<u8>);
+
+impl Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+    }
+}
+
+impl Serialize for Bytes {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// Anything that JSON is to hold as its text.
+pub(crate) struct Shown<T>(pub T);
+
+impl<T: Display> Serialize for Shown<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        serializer.collect_str(&self.0)
+    }
+}
+
+/// A value of a known type.
+pub(crate) enum Value {
+    /// An integer of up to 32 bits.
+    Small(i64),
+    Signed(i64),
+    Unsigned(u64),
+    Pointer(u64),
+    Bool(bool),
+    Text(String),
+    /// A string at this address, whose page is absent.
+    Absent(u64),
+}
+
+impl Value {
+    pub(crate) fn of(
+        kind: ValueKind,
+        raw: u64,
+        read_text: impl FnOnce() -> Result<String>,
+    ) -> Self {
+        let spare = |bytes: u8| 64 - 8 * u32::from(bytes.clamp(1, 8));
+        match kind {
+            ValueKind::Signed(8..) => Self::Signed(raw as i64),
+            ValueKind::Signed(bytes) => Self::Small((raw << spare(bytes)) as i64 >> spare(bytes)),
+            ValueKind::Unsigned(8..) => Self::Unsigned(raw),
+            ValueKind::Unsigned(bytes) => Self::Small((raw << spare(bytes) >> spare(bytes)) as i64),
+            ValueKind::Bool => Self::Bool(raw as u8 != 0),
+            ValueKind::CString if raw != 0 => read_text().map_or(Self::Absent(raw), Self::Text),
+            _ => Self::Pointer(raw),
+        }
+    }
+}
+
+impl Display for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Small(number) | Self::Signed(number) => number.fmt(f),
+            Self::Unsigned(number) if *number >> 32 == 0 => number.fmt(f),
+            Self::Unsigned(address) | Self::Pointer(address) => Hex(*address).fmt(f),
+            Self::Bool(truth) => truth.fmt(f),
+            Self::Text(text) => write!(f, "\"{}\"", text.replace('"', "\\\"")),
+            Self::Absent(address) => write!(f, "{} (not in memory)", Hex(*address)),
+        }
+    }
+}
+
+impl Serialize for Value {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        match self {
+            Self::Small(number) => serializer.serialize_i64(*number),
+            Self::Signed(number) => Hex(*number as u64).serialize(serializer),
+            Self::Unsigned(number) | Self::Pointer(number) => Hex(*number).serialize(serializer),
+            Self::Bool(truth) => serializer.serialize_bool(*truth),
+            Self::Text(text) => serializer.serialize_str(text),
+            Self::Absent(_) => serializer.serialize_none(),
+        }
+    }
+}
+
+/// A call's arguments by name.
+pub(crate) struct Parameters {
+    pub signature: Arc<Signature>,
+    pub values: Vec<Value>,
+}
+
+impl Display for Parameters {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (index, (parameter, value)) in self
+            .signature
+            .parameters
+            .iter()
+            .zip(&self.values)
+            .enumerate()
+        {
+            let comma = if index == 0 { "" } else { ", " };
+            let space = if parameter.type_name.ends_with('*') {
+                ""
+            } else {
+                " "
+            };
+            write!(
+                f,
+                "{comma}{}{space}{} = {value}",
+                parameter.type_name, parameter.name
+            )?;
+        }
+        Ok(())
+    }
+}
+
+impl Serialize for Parameters {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        let names = self
+            .signature
+            .parameters
+            .iter()
+            .map(|parameter| &parameter.name);
+        serializer.collect_map(names.zip(&self.values))
+    }
+}
