@@ -1,6 +1,7 @@
 //! The public API, on the model machine.
 
 mod hits;
+mod records;
 
 use hbp::{Attach, Guest};
 use hbp_sim::Machine;

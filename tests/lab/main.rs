@@ -1,0 +1,3 @@
+//! The public API, on real Xen.
+
+mod fast_path;
