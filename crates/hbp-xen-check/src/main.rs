@@ -55,7 +55,7 @@ const CONSTANTS: &[&str] = &[
 
 // Their insides are not needed, and would make the output several times as long.
 const OPAQUE: &[&str] = &[
-    "xen_domctl|xentoollog_logger|(hvm_hw_cpu|evtchn_status|vm_event_sring)__bindgen_ty_1",
+    "xen_domctl|xentoollog_logger|(hvm_hw_cpu|vm_event_sring)__bindgen_ty_1",
     "vm_event_(x86_selector_reg|regs_arm|paging|sharing|mov_to_msr|desc_access|cpuid)",
     "vm_event_(vmexit|io|interrupt_x86)",
 ];

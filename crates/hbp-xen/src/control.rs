@@ -126,16 +126,33 @@ impl Control {
 
     /// The state of one of the guest's event channels, as an `EVTCHNSTAT_` number.
     pub(crate) fn port_state(&self, port: u32) -> Called<u32> {
-        // SAFETY: the record is all numbers, and the call fills in that one record.
-        unsafe {
-            let mut status = sys::evtchn_status {
-                dom: self.id as u16,
-                port,
-                ..std::mem::zeroed()
-            };
-            call!(self.host, xc_evtchn_status(self.host.control, &mut status))?;
-            Ok(status.status)
+        match self.host.port(self.id, port) {
+            // Some releases of Xen 4.17 and 4.18 keep quiet about the ports that Xen itself serves,
+            // so look for the other end among ours.
+            Err(Failure {
+                errno: libc::EACCES,
+                ..
+            }) => {}
+            status => return Ok(status?.status),
         }
+        for ours in 1.. {
+            let status = match self.host.port(sys::DOMID_SELF, ours) {
+                // That was past the last one.
+                Err(Failure {
+                    errno: libc::EINVAL,
+                    ..
+                }) => break,
+                status => status?,
+            };
+            // SAFETY: every member of the union is plain numbers.
+            let far = unsafe { status.u.interdomain };
+            if status.status == sys::EVTCHNSTAT_interdomain
+                && (far.dom.into(), far.port) == (self.id, port)
+            {
+                return Ok(status.status);
+            }
+        }
+        Ok(sys::EVTCHNSTAT_unbound)
     }
 
     pub(crate) fn vcpu(&self, vcpu: VcpuId) -> Called<sys::xc_vcpuinfo_t> {

@@ -147,6 +147,19 @@ impl Host {
         ))
     }
 
+    pub(crate) fn port(&self, domain: u32, port: u32) -> Called<sys::evtchn_status> {
+        // SAFETY: the record is all numbers, and the call fills in that one record.
+        unsafe {
+            let mut status = sys::evtchn_status {
+                dom: domain as u16,
+                port,
+                ..std::mem::zeroed()
+            };
+            call!(self, xc_evtchn_status(self.control, &mut status))?;
+            Ok(status)
+        }
+    }
+
     /// Whether Xen has altp2m at all. It checks that before it looks for the domain.
     pub(crate) fn has_altp2m(&self) -> bool {
         const NO_DOMAIN: u32 = 0x7ff4;

@@ -63,14 +63,21 @@ impl Xen {
             match self.control.disable_ring() {
                 Err(Failure {
                     errno: libc::EBUSY, ..
-                }) if self.free_slots() => {
-                    self.checked(self.control.take_replies())?;
-                }
-                Err(Failure {
-                    errno: libc::EBUSY, ..
-                }) => break,
+                }) => {}
                 other => return self.checked(other),
             }
+            if self.is_paused()? {
+                let name = &self.info.name;
+                let cause = format!(
+                    "vCPUs of {name} wait for a slot in the ring, and have to run to be freed"
+                );
+                return Err(Error::new(ErrorKind::Busy, cause)
+                    .cure(format!("run `xl unpause {name}`, then try again")));
+            }
+            if !self.free_slots() {
+                break;
+            }
+            self.checked(self.control.take_replies())?;
         }
         let cause = format!(
             "more than {SLOTS} vCPUs of {} wait for a dead monitor's ring, which only its guard process can reach",

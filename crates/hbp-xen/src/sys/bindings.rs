@@ -75,10 +75,23 @@ pub struct evtchn_status {
     pub u: evtchn_status__bindgen_ty_1,
 }
 #[repr(C)]
-#[repr(align(4))]
 #[derive(Copy, Clone)]
 pub union evtchn_status__bindgen_ty_1 {
-    pub _bindgen_opaque_blob: [u32; 2usize],
+    pub unbound: evtchn_status__bindgen_ty_1__bindgen_ty_1,
+    pub interdomain: evtchn_status__bindgen_ty_1__bindgen_ty_2,
+    pub pirq: u32,
+    pub virq: u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct evtchn_status__bindgen_ty_1__bindgen_ty_1 {
+    pub dom: domid_t,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct evtchn_status__bindgen_ty_1__bindgen_ty_2 {
+    pub dom: domid_t,
+    pub port: evtchn_port_t,
 }
 pub type evtchn_status_t = evtchn_status;
 #[repr(C)]

@@ -213,7 +213,7 @@ fn root_switches_are_reported_outside_the_ignored_bits() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn the_swapped_out_gs_base_is_current_only_when_asked_for() {
+fn both_gs_bases_are_current_right_after_swapgs() {
     let (_guest, mut xen) = monitored(1);
     plant(&mut xen);
     order(&mut xen, SWAP_GS, 1);

@@ -140,6 +140,12 @@ fn only_a_guard_can_release_more_vcpus_than_the_ring_has_slots() {
     restore(&mut guard);
     let stranger = Xen::open("tiny").unwrap().release_abandoned();
     assert!(stranger.unwrap_err().cause().contains("only its guard"));
+    guard.pause().unwrap();
+    assert_eq!(
+        guard.release_abandoned().unwrap_err().kind(),
+        ErrorKind::Busy
+    );
+    guard.unpause().unwrap();
     guard.release_abandoned().unwrap();
     assert_eq!(sum_of(&mut guard, 10), 50);
 }
