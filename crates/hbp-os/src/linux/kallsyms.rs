@@ -18,6 +18,8 @@ const NAME_LIMIT: usize = 512;
 const ALL_NAMES_LIMIT: usize = 20 << 20;
 /// Tokens up to this long are copied as one block.
 const SHORT: usize = 16;
+/// Room for the longest name and one more token.
+const SPELLING_SIZE: usize = 2 * NAME_LIMIT;
 
 /// Reads the kernel's symbols, at the addresses that they have in this boot.
 pub(super) fn read(memory: &mut dyn GuestMemory, image: &Image) -> Result<Option<SymbolTable>> {
@@ -61,8 +63,9 @@ pub(super) fn is_padding(name: &[u8]) -> bool {
 }
 
 struct Tokens {
-    /// All tokens, and room to read a block from the last.
     text: Vec<u8>,
+    /// The start of each.
+    blocks: [[u8; SHORT]; 256],
     /// Where each starts in `text`, and its length.
     spans: [(usize, usize); 256],
     /// Where the table starts in the bytes behind the digits.
@@ -94,14 +97,38 @@ impl Tokens {
                 .all(|byte| *byte == 0 || byte.is_ascii_graphic())
                 .then_some(())?;
             text.extend([0; SHORT]);
+            let blocks = spans.map(|(at, _)| std::array::from_fn(|n| text[at + n]));
             let end = behind.end() + (index_at + INDEX_SIZE) as u64;
             Some(Self {
                 text,
+                blocks,
                 spans,
                 start,
                 end,
             })
         })
+    }
+
+    /// Appends tokens to the `length` bytes of a name, and returns its new length.
+    #[inline]
+    fn spell(
+        &self,
+        tokens: &[u8],
+        name: &mut [u8; SPELLING_SIZE],
+        mut length: usize,
+    ) -> Option<usize> {
+        for &token in tokens {
+            if length > NAME_LIMIT {
+                return None;
+            }
+            let (at, size) = self.spans[usize::from(token)];
+            *name[length..].first_chunk_mut()? = self.blocks[usize::from(token)];
+            if size > SHORT {
+                name[length..length + size].copy_from_slice(&self.text[at..at + size]);
+            }
+            length += size;
+        }
+        Some(length)
     }
 }
 
@@ -175,22 +202,17 @@ impl<'a> Names<'a> {
     fn expand(&self, tokens: &Tokens, addresses: &[u64]) -> Option<SymbolTable> {
         let mut table = TableBuilder::with_capacity(self.count, 2 * self.bytes.len());
         let (mut rest, mut total) = (self.bytes, 0);
-        let mut name = [0; 2 * NAME_LIMIT + SHORT];
+        let mut spelled = [0; SPELLING_SIZE];
         for &address in addresses {
-            let mut length = 0;
-            for &token in next_name(&mut rest)? {
-                let (at, size) = tokens.spans[usize::from(token)];
-                if size <= SHORT {
-                    name[length..length + SHORT].copy_from_slice(&tokens.text[at..at + SHORT]);
-                } else {
-                    name[length..length + size].copy_from_slice(&tokens.text[at..at + size]);
-                }
-                length += size;
-                if length > NAME_LIMIT {
-                    return None;
-                }
+            let name = next_name(&mut rest)?;
+            // The first few tokens give most padding away, which spares spelling the rest.
+            let (start, end) = name.split_at(name.len().min(3));
+            let length = tokens.spell(start, &mut spelled, 0)?;
+            if length > 0 && is_padding(&spelled[1..length]) {
+                continue;
             }
-            let (&letter, name) = name[..length].split_first()?;
+            let length = tokens.spell(end, &mut spelled, length)?;
+            let (&letter, name) = spelled[..length].split_first()?;
             if !is_padding(name) {
                 total += length;
                 (total <= ALL_NAMES_LIMIT).then_some(())?;
