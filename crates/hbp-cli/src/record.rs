@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::time::SystemTime;
 
-use hbp::{End, Error, Hit, News, Process};
+use hbp::{End, Error, Hit, News, Process, Recorded};
 use serde::Serialize;
 
 use crate::options::Format;
@@ -119,6 +119,15 @@ impl From<Process> for Who {
 }
 
 impl Site {
+    pub(crate) fn of_recorded(hit: &Recorded) -> Self {
+        Self {
+            vcpu: hit.vcpu().0,
+            target: hit.target().into(),
+            address: Hex(hit.address().0),
+            who: hit.process().cloned().map(Who::from).unwrap_or_default(),
+        }
+    }
+
     pub(crate) fn of(hit: &Hit<'_>) -> Self {
         Self {
             vcpu: hit.vcpu().0,

@@ -24,6 +24,7 @@ struct Session<'a, T> {
     running: &'a Running,
     name: String,
     records: Captures<T>,
+    describe: Box<dyn FnMut(T) -> Record>,
     news: Captures<News>,
     out: Output,
     hits: u64,
@@ -31,10 +32,22 @@ struct Session<'a, T> {
 }
 
 /// Runs until the count, the duration, a signal, a write error or the guest's end.
-pub(crate) async fn run<T: Into<Record>>(
+pub(crate) async fn run<T: Into<Record> + 'static>(
     subject: &Subject,
     running: &Running,
     arm: impl AsyncFnOnce(&Guest) -> Result<Captures<T>>,
+) -> Outcome {
+    run_describing(subject, running, async |guest| {
+        Ok((arm(guest).await?, T::into))
+    })
+    .await
+}
+
+/// The same, for values that become records only on their way out.
+pub(crate) async fn run_describing<T, D: FnMut(T) -> Record + 'static>(
+    subject: &Subject,
+    running: &Running,
+    arm: impl AsyncFnOnce(&Guest) -> Result<(Captures<T>, D)>,
 ) -> Outcome {
     let stop = stop_on_signals()?;
     let notes = Output::new(io::stderr());
@@ -42,10 +55,12 @@ pub(crate) async fn run<T: Into<Record>>(
         return Ok(());
     };
     let news = guest.news();
+    let (records, describe) = arm(&guest).await?;
     let mut session = Session {
         running,
         name: guest.info().name,
-        records: arm(&guest).await?,
+        records,
+        describe: Box::new(describe),
         news,
         out: Output::new(io::stdout()),
         hits: 0,
@@ -144,7 +159,7 @@ async fn drain(output: &Output, stop: &AtomicBool) -> bool {
     true
 }
 
-impl<T: Into<Record>> Session<'_, T> {
+impl<T> Session<'_, T> {
     fn has_enough(&self) -> bool {
         self.running.count.is_some_and(|count| self.hits >= count)
     }
@@ -173,7 +188,7 @@ impl<T: Into<Record>> Session<'_, T> {
             }
         }
         let record = match self.records.try_next()? {
-            Ok(value) => value.into(),
+            Ok(value) => (self.describe)(value),
             Err(error) if error.kind() == ErrorKind::Lost => {
                 let count =
                     self.records.lost() - std::mem::replace(&mut self.lost, self.records.lost());

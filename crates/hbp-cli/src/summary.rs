@@ -15,6 +15,9 @@ pub(crate) fn cpu_time() -> Duration {
 
 pub(crate) fn summary(stats: &Stats, cpu: Duration) -> String {
     let mut text = format!("hbp: {} hits, ", stats.hits);
+    if stats.recorded > 0 {
+        let _ = write!(text, "{} of them recorded by Xen, ", stats.recorded);
+    }
     if stats.returns > 0 {
         let _ = write!(text, "{} returns, ", stats.returns);
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use clap::Args;
-use hbp::{Builder, Family, Hit, Signature, Target};
+use hbp::{Builder, Family, Fields, Guest, Hit, Kernel, Recorded, Result, Signature, Target};
 
 use crate::failure::Outcome;
 use crate::options::{Mechanism, Running, Scope, Subject};
@@ -31,71 +31,99 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) async fn run(arguments: &Arguments) -> Outcome {
-    session::run(&arguments.subject, &arguments.running, async |guest| {
-        let (first, others) = (&arguments.targets[0], &arguments.targets[1..]);
-        let builder = others
-            .iter()
-            .cloned()
-            .fold(guest.breakpoint(first.clone()), Builder::and);
-        let builder = arguments
-            .mechanism
-            .apply(arguments.scope.apply(arguments.running.apply(builder)))?;
-        let kernel = guest.kernel().await.ok();
-        // The kernel's types are read at first use, which must not be while a vCPU waits.
-        kernel
-            .iter()
-            .for_each(|kernel| drop(kernel.signature(&first.to_string())));
-        let mut tracer = Tracer {
-            signatures: HashMap::new(),
-            in_registers: if kernel.is_some_and(|kernel| kernel.family() == Family::Windows) {
-                4
-            } else {
-                6
-            },
-        };
-        let builder = if arguments.returns {
-            builder.returns()
-        } else {
+    let (subject, running) = (&arguments.subject, &arguments.running);
+    if arguments.returns {
+        return session::run(subject, running, async |guest| {
+            let (builder, mut tracer) = prepare(arguments, guest).await?;
             builder
-        };
-        builder
-            .capture(move |hit| Ok(Record::from(tracer.describe(hit))))
-            .await
+                .returns()
+                .capture(move |hit| Ok(Record::from(tracer.describe(hit))))
+                .await
+        })
+        .await;
+    }
+    // Declared, the fields can be recorded by a patched Xen with no event.
+    session::run_describing(subject, running, async |guest| {
+        let (builder, mut tracer) = prepare(arguments, guest).await?;
+        let records = builder
+            .record(Fields::new().process().typed_arguments())
+            .await?;
+        Ok((records, move |hit| tracer.describe_recorded(&hit)))
     })
     .await
 }
 
+async fn prepare(arguments: &Arguments, guest: &Guest) -> Result<(Builder, Tracer)> {
+    let (first, others) = (&arguments.targets[0], &arguments.targets[1..]);
+    let builder = others
+        .iter()
+        .cloned()
+        .fold(guest.breakpoint(first.clone()), Builder::and);
+    let builder = arguments
+        .mechanism
+        .apply(arguments.scope.apply(arguments.running.apply(builder)))?;
+    let mut tracer = Tracer {
+        kernel: guest.kernel().await.ok(),
+        signatures: HashMap::new(),
+    };
+    // The kernel's types are read at first use, which must not be while a vCPU waits.
+    tracer.signature(&first.to_string());
+    Ok((builder, tracer))
+}
+
 struct Tracer {
+    kernel: Option<Kernel>,
     signatures: HashMap<String, Option<Arc<Signature>>>,
-    /// How many arguments to show of a function whose type is not known.
-    in_registers: usize,
 }
 
 impl Tracer {
     fn describe(&mut self, hit: &Hit<'_>) -> Body {
-        let (site, signature) = (Site::of(hit), self.signature(hit));
-        let value = |kind, raw| Value::of(kind, raw, || hit.read_c_string(raw));
-        if let Some((call, result)) = hit.call().zip(hit.return_value()) {
-            let typed = signature
-                .and_then(|signature| signature.result)
-                .map(|kind| value(kind, result));
-            return Body::Return {
-                site,
-                call,
-                result: Hex(result),
-                typed,
-            };
+        let site = Site::of(hit);
+        let Some((call, result)) = hit.call().zip(hit.return_value()) else {
+            let text = |index| hit.read_c_string(hit.arg(index));
+            return self.entry(site, hit.call(), |index| hit.arg(index), text);
+        };
+        let kind = self
+            .signature(hit.target())
+            .and_then(|signature| signature.result);
+        Body::Return {
+            site,
+            call,
+            result: Hex(result),
+            typed: kind.map(|kind| Value::of(kind, result, || hit.read_c_string(result))),
         }
-        let count = signature
-            .as_ref()
-            .map_or(self.in_registers, |signature| signature.parameters.len());
-        let args: Vec<_> = (0..count).map(|index| Hex(hit.arg(index))).collect();
+    }
+
+    fn describe_recorded(&mut self, hit: &Recorded) -> Record {
+        Record {
+            time: hit.time(),
+            body: self.entry(
+                Site::of_recorded(hit),
+                None,
+                |index| hit.arg(index),
+                |index| hit.string(index),
+            ),
+        }
+    }
+
+    fn entry(
+        &mut self,
+        site: Site,
+        call: Option<u64>,
+        arg: impl Fn(usize) -> u64,
+        text: impl Fn(usize) -> Result<String>,
+    ) -> Body {
+        let signature = self.signature(&site.target);
+        // Of a function whose type is not known, show the arguments that registers carry.
+        let count = match (&signature, self.kernel.as_ref().map(Kernel::family)) {
+            (Some(signature), _) => signature.parameters.len(),
+            (None, Some(Family::Windows)) => 4,
+            (None, _) => 6,
+        };
+        let args: Vec<_> = (0..count).map(|index| Hex(arg(index))).collect();
         let params = signature.map(|signature| Parameters {
-            values: signature
-                .parameters
-                .iter()
-                .zip(&args)
-                .map(|(parameter, raw)| value(parameter.kind, raw.0))
+            values: (signature.parameters.iter().enumerate())
+                .map(|(index, parameter)| Value::of(parameter.kind, args[index].0, || text(index)))
                 .collect(),
             signature,
         });
@@ -103,21 +131,20 @@ impl Tracer {
             site,
             args,
             params,
-            call: hit.call(),
+            call,
         }
     }
 
-    fn signature(&mut self, hit: &Hit<'_>) -> Option<Arc<Signature>> {
-        if let Some(known) = self.signatures.get(hit.target()) {
+    fn signature(&mut self, target: &str) -> Option<Arc<Signature>> {
+        if let Some(known) = self.signatures.get(target) {
             return known.clone();
         }
-        let signature = hit
-            .kernel()
-            .ok()
-            .and_then(|kernel| kernel.signature(hit.target()))
+        let signature = self
+            .kernel
+            .as_ref()
+            .and_then(|kernel| kernel.signature(target))
             .map(Arc::new);
-        self.signatures
-            .insert(hit.target().into(), signature.clone());
+        self.signatures.insert(target.into(), signature.clone());
         signature
     }
 }
