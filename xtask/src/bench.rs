@@ -31,7 +31,7 @@ pub(crate) struct Bench {
     lab: Vec<String>,
 }
 
-fn parts() -> [clap::builder::PossibleValue; 7] {
+fn parts() -> [clap::builder::PossibleValue; 8] {
     [
         (
             "strategies",
@@ -49,6 +49,10 @@ fn parts() -> [clap::builder::PossibleValue; 7] {
         ("bare", "the bare ring loop"),
         ("trace", "`hbp trace` writing JSON"),
         ("scale", "1,000 and 10,000 breakpoints"),
+        (
+            "recorded",
+            "hits that Xen records by itself. It boots the patched Xen, and is not in the default",
+        ),
     ]
     .map(|(name, help)| clap::builder::PossibleValue::new(name).help(help))
 }
@@ -83,6 +87,12 @@ impl Bench {
             "--fetch",
             &fetch,
         ];
+        let patched = parts
+            .contains(&"recorded")
+            .then(|| crate::xen::Xen::default().image())
+            .transpose()?;
+        let patched = patched.map(|image| format!("--xen-image={}", image.display()));
+        words.extend(patched.as_deref());
         words.extend(self.lab.iter().map(String::as_str));
         words.extend(["--", "lab-study", OUT_IN_DOM0, &samples]);
         words.extend(parts);

@@ -120,6 +120,12 @@ pub(crate) fn judge(results: &Results, arming: Option<&Arming>) -> String {
         1.25,
     );
     line(
+        "the mean recorded hit, to sleeping emulate",
+        mean("recorded", "auto"),
+        hit("emulate", "emulate"),
+        1.0 / 6.0,
+    );
+    line(
         "a hit among 10,000 breakpoints, to one alone",
         hit("auto-10000", "auto"),
         default("exec_bp"),
