@@ -3,6 +3,7 @@
 use hbp_core::{Action, EventKind, Gfn, Gpa, GuestMemory, Result, Rights, VcpuId, Violation};
 use hbp_views::{INT3, View};
 
+use super::retries::Attempt;
 use super::vcpu::State;
 use super::{Engine, if_present};
 
@@ -12,7 +13,15 @@ impl Engine {
         let vcpu = &mut self.vcpus[id.index()];
         let view = self.ledger.view(vcpu.event.view);
         if vcpu.step.in_flight {
-            return self.step_event(id, view);
+            return self.step_event(id);
+        }
+        // A guard or an int3 went up between the reply that asked for a fast step and the step.
+        let fast_step_stopped = view == View::Step && !vcpu.stepping_on;
+        if fast_step_stopped && let EventKind::Violation(violation) = vcpu.event.kind {
+            self.step_over(id, Some(violation));
+            return Ok(());
+        } else if fast_step_stopped && vcpu.counted {
+            self.retries.expect(Attempt::of(&vcpu.event.registers));
         }
         vcpu.chained = 0;
         vcpu.begin_instruction();
@@ -69,10 +78,6 @@ impl Engine {
     fn violation(&mut self, id: VcpuId, view: View, violation: Violation) -> Result<()> {
         let frame = violation.gpa.frame();
         let fetch = violation.access.contains(Rights::EXECUTE);
-        if view == View::Step {
-            self.take_over_fast_step(id, violation);
-            return Ok(());
-        }
         if self.ledger.is_exposed(frame) {
             self.behind_exposer.push(id);
             return Ok(());

@@ -1,7 +1,6 @@
 //! The end of a step: what it did, who is told, and how the vCPU goes on.
 
 use hbp_core::{AddressSpace, EventKind, GuestMemory, Gva, Result, VcpuId};
-use hbp_views::View;
 
 use super::notice::Due;
 use super::retries::Attempt;
@@ -16,12 +15,10 @@ const LARGEST_PUSH: u64 = 16;
 
 impl Engine {
     /// An event has come from a vCPU that was told to step.
-    pub(super) fn step_event(&mut self, id: VcpuId, view: View) -> Result<()> {
+    pub(super) fn step_event(&mut self, id: VcpuId) -> Result<()> {
         let vcpu = &self.vcpus[id.index()];
         let same_instruction = vcpu.event.registers.rip == vcpu.step.attempt.rip;
-        let over = vcpu.step.silent && !matches!(view, View::Step | View::Open);
         let completed = match vcpu.event.kind {
-            _ if over => true,
             EventKind::Violation(violation) if same_instruction => {
                 self.step_over(id, Some(violation));
                 return Ok(());
@@ -62,7 +59,6 @@ impl Engine {
         let vcpu = &mut self.vcpus[id.index()];
         let step = &mut vcpu.step;
         (step.in_flight, step.completed) = (false, completed);
-        self.silent_steps -= usize::from(std::mem::take(&mut step.silent));
         if !completed && vcpu.counted {
             self.retries.expect(step.attempt);
         }
@@ -134,24 +130,6 @@ impl Engine {
             self.ledger.conceal(self.all_stopped())?;
             self.exposer = None;
             self.ready.extend(self.behind_exposer.drain(..));
-        }
-        Ok(())
-    }
-
-    pub(super) fn conclude_silent_steps(&mut self) -> Result<()> {
-        for id in (0..self.info.vcpus).map(VcpuId) {
-            let vcpu = &self.vcpus[id.index()];
-            let running = vcpu.state == State::Running;
-            if running
-                && vcpu.step.in_flight
-                && vcpu.step.silent
-                && self.ledger.transport().settled(id)?
-            {
-                self.end_step(id, true)?;
-                // Handlers need a stopped vCPU. The watch is newer than this access anyway.
-                self.vcpus[id.index()].due.clear();
-                self.raise_guards(id)?;
-            }
         }
         Ok(())
     }

@@ -53,9 +53,6 @@ use retries::Retries;
 pub(crate) use scope::Selector;
 use vcpu::{State, Vcpu};
 
-/// How often to ask whether a step that sends no event is over.
-const SILENT_STEP_POLL: Duration = Duration::from_millis(1);
-
 pub(crate) struct Engine {
     ledger: Ledger,
     info: GuestInfo,
@@ -73,7 +70,6 @@ pub(crate) struct Engine {
     /// The one vCPU whose step has frames exposed, and those that wait for it to finish.
     exposer: Option<VcpuId>,
     behind_exposer: Vec<VcpuId>,
-    silent_steps: usize,
     decoded: Decoded,
     retries: Retries,
     offload: Offload,
@@ -121,7 +117,6 @@ impl Engine {
             ready: VecDeque::new(),
             exposer: None,
             behind_exposer: Vec::new(),
-            silent_steps: 0,
             decoded: Decoded::default(),
             retries: Retries::default(),
             probes: FxHashMap::default(),
@@ -179,11 +174,7 @@ impl Engine {
 
     /// Waits for one event, a [`Waker`]'s call or the timeout.
     #[inline]
-    pub(crate) fn receive(&mut self, mut timeout: Option<Duration>) -> Result<()> {
-        if self.silent_steps > 0 {
-            self.conclude_silent_steps()?;
-            timeout = Some(timeout.map_or(SILENT_STEP_POLL, |limit| limit.min(SILENT_STEP_POLL)));
-        }
+    pub(crate) fn receive(&mut self, timeout: Option<Duration>) -> Result<()> {
         if let Some(id) = self.take_event(timeout)? {
             self.ready.push_back(id);
         }

@@ -26,8 +26,6 @@ const PAGES_AFTER_UNKNOWN: u64 = 2;
 pub(super) struct Step {
     /// Whether the vCPU has been told to make it.
     pub in_flight: bool,
-    /// Whether it is a fast step after all, which ends with no event.
-    pub silent: bool,
     pub attempt: Attempt,
     pub length: usize,
     pub repeats: bool,
@@ -59,15 +57,9 @@ impl Engine {
         vcpu.state = State::Stepping;
     }
 
-    /// A guard went up between the reply that asked for a fast step and the step itself.
-    pub(super) fn take_over_fast_step(&mut self, id: VcpuId, violation: Violation) {
-        self.vcpus[id.index()].step.silent = true;
-        self.step_over(id, Some(violation));
-    }
-
     pub(super) fn start_step(&mut self, id: VcpuId) -> Result<()> {
         let vcpu = &mut self.vcpus[id.index()];
-        if !vcpu.step.in_flight && !vcpu.step.silent && vcpu.was_moved() {
+        if !vcpu.step.in_flight && vcpu.was_moved() {
             return self.run(id);
         }
         let (written, watched) = (vcpu.step.written.len(), vcpu.step.watched.len());
@@ -94,14 +86,8 @@ impl Engine {
             (false, true) => View::Armed,
             (false, false) => View::Step,
         };
-        self.silent_steps += usize::from(step.silent && !step.in_flight);
         step.in_flight = true;
-        let action = if step.silent {
-            Action::Run
-        } else {
-            Action::Step
-        };
-        self.answer(id, action, view)
+        self.answer(id, Action::Step, view)
     }
 
     /// Works out what the step has to expose. Returns whether the armed view will do for it.
