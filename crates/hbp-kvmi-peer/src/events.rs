@@ -62,21 +62,21 @@ impl Kernel<'_> {
         }
     }
 
-    /// Returns whether a pause still waits for its vCPU to carry out a reply.
+    /// Returns whether any was due. The caller must not sleep then: a vCPU may have yet to carry out
+    /// its reply, and looking for events uses up a wake-up.
     pub(crate) fn send_pauses(&mut self) -> Result<bool, End> {
         let due = |kernel: &Self, id: VcpuId| {
             let vcpu = &kernel.vcpus[id.index()];
             vcpu.pauses_due > 0 && vcpu.pending.is_none()
         };
-        let mut waiting = false;
+        let any = self.ids().any(|id| due(self, id));
         for id in self.ids() {
             // It may have run into something just before the request reached it.
-            while due(self, id) && self.take_event(Some(Duration::ZERO))? {}
-            if !due(self, id) {
-                continue;
+            while due(self, id) && self.has_events() {
+                self.take_event(Some(Duration::ZERO))?;
             }
-            if !self.guest.settled(id)? {
-                waiting = true;
+            // The machine calls a step unsettled until it has run, but a pause comes before it.
+            if !due(self, id) || !(self.vcpus[id.index()].told_to_step || self.guest.settled(id)?) {
                 continue;
             }
             let registers = self.guest.registers(id)?;
@@ -90,7 +90,7 @@ impl Kernel<'_> {
                 write_follows: false,
             });
         }
-        Ok(waiting)
+        Ok(any)
     }
 
     pub(crate) fn report(&mut self, event: Event) -> Result<(), End> {
@@ -173,6 +173,7 @@ impl Kernel<'_> {
             view: vcpu.next_view.take(),
             registers: registers.as_ref(),
         };
+        vcpu.told_to_step = reply.action == Action::Step;
         Ok(self.guest.reply(id, &reply)?)
     }
 

@@ -59,6 +59,7 @@ pub(crate) struct Vcpu {
     pub events: u64,
     pub reports_cr3: bool,
     pub stepping: bool,
+    pub told_to_step: bool,
     pub pauses_due: u32,
     pub pending: Option<Pending>,
     /// These take effect with the reply.
@@ -74,6 +75,8 @@ pub(crate) struct Kernel<'a> {
     pub vm_events: u64,
     pub rights: HashMap<(ViewId, Gfn), Rights>,
     pub last_event: u32,
+    /// How many of the machine's events there had been, up to the last one taken.
+    taken: u64,
     stream: &'a UnixStream,
     input: Vec<u8>,
     output: Vec<u8>,
@@ -94,6 +97,7 @@ impl<'a> Kernel<'a> {
             vm_events: 0,
             rights: HashMap::new(),
             last_event: 0,
+            taken: machine.counts().events(),
             stream,
             input: Vec::new(),
             output: Vec::new(),
@@ -124,18 +128,24 @@ impl<'a> Kernel<'a> {
                     Input::NewVcpu => self.announce(CREATE_VCPU, VcpuId(self.vcpus.len() as u16)),
                 }
             }
-            let waiting = self.send_pauses()?;
+            let busy = self.send_pauses()?;
             // What a killed monitor had already sent is still carried out, so only input ends this.
             let _ = self.stream.write_all(&self.output);
             self.output.clear();
-            self.take_event(waiting.then_some(Duration::ZERO))?;
+            self.take_event(busy.then_some(Duration::ZERO))?;
         }
+    }
+
+    /// `next_event` cannot tell, since a wake-up comes before events that are ready.
+    pub(crate) fn has_events(&self) -> bool {
+        self.machine.counts().events() > self.taken
     }
 
     pub(crate) fn take_event(&mut self, timeout: Option<Duration>) -> Result<bool, End> {
         let mut event = Event::default();
         let found = self.guest.next_event(&mut event, timeout)?;
         if found {
+            self.taken += 1;
             self.report(event)?;
         }
         Ok(found)
@@ -189,7 +199,9 @@ impl<'a> Kernel<'a> {
             }
         }
         self.guest.unpause()?;
-        while self.take_event(Some(Duration::ZERO))? {}
+        while self.has_events() {
+            self.take_event(Some(Duration::ZERO))?;
+        }
         self.machine.run(self.vcpus.len() as u64);
         self.guest.stop_monitoring()?;
         self.ids()

@@ -262,6 +262,21 @@ fn pauses_nest_and_outlast_a_reply() -> Result<()> {
 }
 
 #[test]
+fn a_step_waits_for_the_end_of_a_pause() -> Result<()> {
+    let mut rig = Rig::new(1)?;
+    let (code, site) = rig.add(&INT3_RET)?;
+    rig.machine.start(code);
+    let hit = rig.event()?;
+    rig.kvmi.pause()?;
+    rig.kvmi.write(site, &[0x90])?;
+    rig.answer(&hit, Action::Step)?;
+    assert_eq!(rig.kvmi.registers(hit.vcpu)?.ip(), code);
+    rig.kvmi.unpause()?;
+    assert_eq!(rig.event()?.registers.ip(), code + 1);
+    Ok(())
+}
+
+#[test]
 fn an_emulation_waits_for_the_end_of_a_pause() -> Result<()> {
     let mut rig = Rig::new(1)?;
     let (address, data) = rig.add(&[0; 8])?;

@@ -261,7 +261,7 @@ impl Link {
     fn closed(&mut self) -> Error {
         let refused = || {
             Error::new(ErrorKind::Host, "QEMU hung up right after the handshake").cure(
-                "if its introspection object has a `key=`, give hbp that secret as the cookie; \
+                "if its introspection object has a `key=`, put that cookie in HBP_KVMI_COOKIE; \
                  if not, look in its log for a kernel without KVMi",
             )
         };

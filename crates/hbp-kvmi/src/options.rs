@@ -14,10 +14,11 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
+        let cookie = std::env::var_os("HBP_KVMI_COOKIE");
         Self {
             wait: Duration::from_secs(15),
             patience: Duration::from_secs(10),
-            cookie_hash: [0; 20],
+            cookie_hash: cookie.map_or([0; 20], |secret| hash(secret.as_encoded_bytes())),
             views: false,
         }
     }
@@ -39,10 +40,11 @@ impl Options {
         self
     }
 
-    /// The secret that QEMU's introspection object was given with `key=`.
+    /// The secret that QEMU's introspection object was given with `key=`. Unless set, it is taken
+    /// from `HBP_KVMI_COOKIE`, where a guard and a recovery find it too.
     #[must_use]
     pub fn cookie(mut self, secret: impl AsRef<[u8]>) -> Self {
-        self.cookie_hash = sha1_smol::Sha1::from(secret).digest().bytes();
+        self.cookie_hash = hash(secret.as_ref());
         self
     }
 
@@ -53,6 +55,10 @@ impl Options {
         self.views = wanted;
         self
     }
+}
+
+fn hash(secret: &[u8]) -> [u8; 20] {
+    sha1_smol::Sha1::from(secret).digest().bytes()
 }
 
 // The hash opens the guest just as the secret does, so it stays out of logs.

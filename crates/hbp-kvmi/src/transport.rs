@@ -85,7 +85,8 @@ impl Transport for Kvmi {
     }
 
     fn is_paused(&mut self) -> Result<bool> {
-        self.link.check().map(|()| self.vcpus.pauses > 0)
+        // An idle caller asks this to learn whether the guest is still there.
+        self.link.take_in().map(|_| self.vcpus.pauses > 0)
     }
 
     fn pause(&mut self) -> Result<()> {
