@@ -8,9 +8,10 @@
 //! use hbp_bench::{Options, Study, Workload};
 //!
 //! # async fn study(mine: impl hbp::Strategy) -> hbp::Result<()> {
-//! let mut study = Study::open(|| hbp::attach("web01"), "results", Options::default()).await?;
-//! let strategies = [Arc::new(mine), hbp::strategy::named("emulate")?];
-//! study.pairs(&strategies, &[hbp::hiding::named("auto")?], &[Workload::ExecBp]).await?;
+//! let connect = || Ok(hbp::attach("web01"));
+//! let mut study = Study::open(connect, "results", Options::default()).await?;
+//! let hiding = hbp::hiding::named("auto")?;
+//! study.pairs(&[(Arc::new(mine), hiding)], &[Workload::ExecBp]).await?;
 //! print!("{}", hbp_bench::table(&[study.finish().await?]));
 //! # Ok(()) }
 //! ```

@@ -2,7 +2,7 @@
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{doctor, list, manual, ps, recover, trace, watch};
+use crate::commands::{bench, doctor, list, manual, ps, recover, report, trace, watch};
 
 const AFTER_HELP: &str = "\
 GUEST is a Xen domain's name or id, kvmi:SOCKET, or sim: for a small built-in guest.
@@ -31,6 +31,10 @@ pub(crate) enum Command {
     Trace(trace::Arguments),
     /// Report accesses to a range of the guest's memory, or deny writes to it
     Watch(watch::Arguments),
+    /// Measure what each strategy and hiding mode costs a guest
+    Bench(bench::Arguments),
+    /// Show measurements as a table and an HTML page
+    Report(report::Arguments),
     /// Undo what a killed monitor left in a guest
     Recover(recover::Arguments),
     /// Print a shell's completions

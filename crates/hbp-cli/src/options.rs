@@ -18,7 +18,7 @@ pub(crate) enum Format {
 }
 
 /// Which guest, and how to understand it.
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub(crate) struct Subject {
     /// A Xen domain's name or id, kvmi:SOCKET, or sim:
     pub guest: String,

@@ -2,6 +2,9 @@
 //! the speed targets.
 
 mod monitors;
+mod recorder;
+#[path = "../../../../examples/strategy/run_ahead.rs"]
+mod run_ahead;
 mod targets;
 
 use std::path::PathBuf;
@@ -44,6 +47,7 @@ enum Part {
     Trace,
     Scale,
     Spin,
+    Recorded,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -73,7 +77,7 @@ async fn main() -> Result<()> {
             eprintln!("{progress}");
         }
     });
-    let mut study = Study::open(|| hbp::attach(GUEST), &out, options).await?;
+    let mut study = Study::open(|| Ok(hbp::attach(GUEST)), &out, options).await?;
     let arming = measure(&mut study, &parts).await?;
 
     let results = [study.results().clone()];
@@ -92,6 +96,12 @@ async fn measure(study: &mut Study, parts: &[Part]) -> Result<Option<targets::Ar
         for hiding in hiding::all() {
             pair(study, &strategy, &hiding, parts).await?;
         }
+    }
+    if has(Part::Pairs) {
+        let example: Arc<dyn Strategy> = Arc::new(run_ahead::RunAhead);
+        study
+            .pairs(&[(example, hiding::named("auto")?)], Workload::ALL)
+            .await?;
     }
     if has(Part::Costs) {
         study.costs(Workload::ALL).await?;
@@ -124,6 +134,9 @@ async fn measure(study: &mut Study, parts: &[Part]) -> Result<Option<targets::Ar
         let mut bare = Bare::new(hbp_bare::Mechanism::Interpret, Duration::ZERO).named("bare-long");
         study.monitor(&mut bare, &[ExecBp]).await?;
     }
+    if has(Part::Recorded) {
+        recorder::measure(study).await?;
+    }
     Ok(arming)
 }
 
@@ -143,6 +156,8 @@ async fn pair(
     let mut workloads = Vec::new();
     if parts.contains(&Part::Pairs) || parts.contains(&Part::Strategies) && has_target {
         workloads.extend(QUICK);
+    } else if parts.contains(&Part::Recorded) && names == ("emulate", "emulate") {
+        workloads.push(ExecBp);
     }
     let is_shown = parts.contains(&Part::Pairs)
         && (is_preset || names == ("auto", "flip") || names == ("no-exec", "auto"));
@@ -150,7 +165,7 @@ async fn pair(
         workloads.extend(SLOW);
     }
     match study
-        .pairs(&[strategy.clone()], &[hiding.clone()], &workloads)
+        .pairs(&[(strategy.clone(), hiding.clone())], &workloads)
         .await
     {
         Err(refusal) if refusal.kind() == ErrorKind::Unsupported => Ok(()),

@@ -33,21 +33,18 @@ impl Study {
         Ok(())
     }
 
-    /// Measures every pair of a strategy and a hiding mode that the guest allows. It is an error if
-    /// it allows none. Those of `workloads` that [`costs`](Self::costs) takes are left out.
+    /// Measures those of `pairs` that the guest allows, each with an empty handler. It is an error
+    /// if it allows none. The workloads that [`costs`](Self::costs) takes are left out.
     pub async fn pairs(
         &mut self,
-        strategies: &[Arc<dyn Strategy>],
-        hidings: &[Arc<dyn Hiding>],
+        pairs: &[(Arc<dyn Strategy>, Arc<dyn Hiding>)],
         workloads: &[Workload],
     ) -> Result<()> {
         self.attach_with(Some(Caches::default())).await?;
         let info = self.guest.info();
-        let pairs = strategies
+        let checked = pairs
             .iter()
-            .flat_map(|strategy| hidings.iter().map(move |hiding| (strategy, hiding)));
-        let checked =
-            pairs.map(|(strategy, hiding)| Mechanism::new(strategy.clone(), hiding.clone(), &info));
+            .map(|(strategy, hiding)| Mechanism::new(strategy.clone(), hiding.clone(), &info));
         let (allowed, refused): (Vec<_>, Vec<_>) = checked.partition(Result::is_ok);
         if allowed.is_empty() {
             let refusal = refused.into_iter().find_map(Result::err);

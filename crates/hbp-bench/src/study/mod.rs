@@ -21,7 +21,7 @@ const MOST_SAMPLES: usize = 10_000_000;
 /// A study of one guest in which `hbp-workload` runs. Its folder is whole after every series, and
 /// keeps the samples of one that is cut short.
 pub struct Study {
-    connect: Box<dyn Fn() -> Attach + Send + Sync>,
+    connect: Box<dyn Fn() -> Result<Attach> + Send + Sync>,
     guest: Guest,
     /// The caches that `guest` has, or `None` if it only reads.
     caches: Option<Caches>,
@@ -37,12 +37,12 @@ impl Study {
     ///
     /// `connect` is called again whenever the study needs an attachment with other caches.
     pub async fn open(
-        connect: impl Fn() -> Attach + Send + Sync + 'static,
+        connect: impl Fn() -> Result<Attach> + Send + Sync + 'static,
         out: impl AsRef<Path>,
         options: Options,
     ) -> Result<Self> {
         check_samples(options.samples)?;
-        let guest = connect().await?;
+        let guest = connect()?.await?;
         let mailbox = Mailbox::find(&guest).await?;
         let (info, kernel) = (guest.info(), guest.kernel().await?);
         let mut machine = host::inspect(&info.name);
@@ -116,7 +116,7 @@ impl Study {
             // An attachment that a signal has ended fails here, and is not replaced.
             self.mailbox.settle(&self.guest).await?;
             self.guest.detach().await?;
-            let attach = (self.connect)();
+            let attach = (self.connect)()?;
             self.guest = match caches {
                 Some(caches) => attach.caches(caches).await?,
                 None => attach.read_only().await?,

@@ -15,7 +15,9 @@ use crate::failure::Outcome;
 use crate::options::{Subject, duration, hiding_modes, strategy_names};
 
 #[derive(Args)]
-#[command(after_help = "Start hbp-workload in the guest first. Ctrl-C keeps what has been measured.")]
+#[command(
+    after_help = "Start hbp-workload in the guest first. Ctrl-C keeps what has been measured."
+)]
 pub(crate) struct Arguments {
     /// Where the results go: a new or empty folder
     #[arg(long, value_name = "DIR")]
@@ -47,7 +49,8 @@ pub(crate) struct Arguments {
 
 fn workloads() -> impl TypedValueParser<Value = Workload> {
     let names = Workload::ALL.iter().map(|workload| workload.name());
-    PossibleValuesParser::new(names).try_map(|name| Workload::named(&name).ok_or("no such workload"))
+    PossibleValuesParser::new(names)
+        .try_map(|name| Workload::named(&name).ok_or("no such workload"))
 }
 
 pub(crate) async fn run(arguments: &Arguments) -> Outcome {
@@ -58,7 +61,12 @@ pub(crate) async fn run(arguments: &Arguments) -> Outcome {
     }
     options.progress = Box::new(show);
     let (subject, spin) = (arguments.subject.clone(), arguments.spin);
-    let connect = move || Ok(spin.into_iter().fold(subject.attach()?, Attach::spin).on_signal(OnSignal::Detach));
+    let connect = move || {
+        Ok(spin
+            .into_iter()
+            .fold(subject.attach()?, Attach::spin)
+            .on_signal(OnSignal::Detach))
+    };
     let mut study = match Study::open(connect, &arguments.out, options).await {
         Err(error) if error.kind() == ErrorKind::Detached => return Ok(()),
         opened => opened?,
@@ -74,7 +82,10 @@ pub(crate) async fn run(arguments: &Arguments) -> Outcome {
     let table = hbp_bench::table(&[study.results().clone()]);
     let finished = study.finish().await;
     let out = arguments.out.display();
-    let _ = writeln!(io::stderr(), "\nhbp: the results are in {out}; `hbp report {out}` draws them");
+    let _ = writeln!(
+        io::stderr(),
+        "\nhbp: the results are in {out}; `hbp report {out}` draws them"
+    );
     let printed = io::stdout().write_all(table.as_bytes());
     match measured {
         Err(error) if error.kind() != ErrorKind::Detached => Err(error.into()),
@@ -83,16 +94,31 @@ pub(crate) async fn run(arguments: &Arguments) -> Outcome {
 }
 
 async fn measure(study: &mut Study, arguments: &Arguments) -> Result<()> {
-    let workloads = if arguments.workload.is_empty() { Workload::ALL } else { &arguments.workload };
-    let hidings = if arguments.hiding.is_empty() { hiding::all() } else { arguments.hiding.clone() };
+    let workloads = if arguments.workload.is_empty() {
+        Workload::ALL
+    } else {
+        &arguments.workload
+    };
+    let hidings = if arguments.hiding.is_empty() {
+        hiding::all()
+    } else {
+        arguments.hiding.clone()
+    };
     let (mut pairs, mut seen) = (Vec::new(), HashSet::new());
-    let names = strategy::all().into_iter().map(|strategy| strategy.name().to_owned());
-    let names = if arguments.strategy.is_empty() { names.collect() } else { arguments.strategy.clone() };
+    let names = strategy::all()
+        .into_iter()
+        .map(|strategy| strategy.name().to_owned());
+    let names = if arguments.strategy.is_empty() {
+        names.collect()
+    } else {
+        arguments.strategy.clone()
+    };
     for name in &names {
         let strategy = strategy::named(name)?;
         let preset = strategy::preset_hiding(name).filter(|_| arguments.hiding.is_empty());
         let mut hidings = preset.map_or(hidings.clone(), |one| vec![one]);
-        hidings.retain(|hiding| seen.insert((strategy.name().to_owned(), hiding.name().to_owned())));
+        hidings
+            .retain(|hiding| seen.insert((strategy.name().to_owned(), hiding.name().to_owned())));
         pairs.extend(hidings.into_iter().map(|hiding| (strategy.clone(), hiding)));
     }
     // With no workloads this only checks, so that a refusal comes before any waiting.
@@ -100,7 +126,13 @@ async fn measure(study: &mut Study, arguments: &Arguments) -> Result<()> {
     study.unmonitored(workloads).await?;
     study.pairs(&pairs, workloads).await?;
     let narrowed = !arguments.strategy.is_empty() || !arguments.hiding.is_empty();
-    study.costs(if narrowed { &arguments.workload } else { workloads }).await
+    study
+        .costs(if narrowed {
+            &arguments.workload
+        } else {
+            workloads
+        })
+        .await
 }
 
 /// A terminal sees each series advance. A log gets only its last line.

@@ -1,10 +1,12 @@
 //! One module for each subcommand.
 
+pub(crate) mod bench;
 pub(crate) mod doctor;
 pub(crate) mod list;
 pub(crate) mod manual;
 pub(crate) mod ps;
 pub(crate) mod recover;
+pub(crate) mod report;
 pub(crate) mod trace;
 pub(crate) mod watch;
 
@@ -18,6 +20,8 @@ pub(crate) async fn run(command: Command) -> Outcome {
         Command::Ps(arguments) => ps::run(&arguments).await,
         Command::Trace(arguments) => trace::run(&arguments).await,
         Command::Watch(arguments) => watch::run(&arguments).await,
+        Command::Bench(arguments) => bench::run(&arguments).await,
+        Command::Report(arguments) => report::run(&arguments),
         Command::Recover(arguments) => recover::run(&arguments),
         Command::Completions(arguments) => manual::completions(&arguments),
         Command::Man => manual::man(),

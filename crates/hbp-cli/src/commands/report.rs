@@ -18,9 +18,15 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Outcome {
-    let (results, out) = (hbp_bench::read(&arguments.folders)?, arguments.out.display());
+    let (results, out) = (
+        hbp_bench::read(&arguments.folders)?,
+        arguments.out.display(),
+    );
     std::fs::write(&arguments.out, hbp_bench::html(&results)).map_err(|error| {
-        Failure::new(FAILED, format!("cannot write {out}: {error}; name another file with --out"))
+        Failure::new(
+            FAILED,
+            format!("cannot write {out}: {error}; name another file with --out"),
+        )
     })?;
     io::stdout().write_all(hbp_bench::table(&results).as_bytes())?;
     let _ = writeln!(io::stderr(), "hbp: wrote {out}");
