@@ -74,6 +74,13 @@ pub(crate) struct Selection {
 }
 
 impl Selection {
+    pub(crate) fn standard(no_hbp: bool) -> Self {
+        Self {
+            no_hbp,
+            ..Self::default()
+        }
+    }
+
     pub(crate) fn build_programs(&self) -> Result<Vec<Artifact>> {
         // The release profile would strip the symbols that tests set breakpoints on.
         let mut built = cargo(&["build", "-p", "hbp-lab", "-p", "hbp-lab-guest", "--bins"])?;

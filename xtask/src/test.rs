@@ -28,6 +28,9 @@ pub(crate) struct Test {
     /// Run only this package's tests
     #[arg(long, short)]
     package: Option<String>,
+    /// Leave hbp's own programs out of the labs
+    #[arg(long, requires = "package")]
+    no_hbp: bool,
     /// Run only the tests whose names contain one of these
     filter: Vec<String>,
 }
@@ -72,7 +75,7 @@ impl Test {
         let mut tests = suite::list(&built)?;
         tests.retain(|test| test.matches(&self.filter));
         if self.package.is_some() && !boots.is_empty() && !tests.is_empty() {
-            built.extend(cargo::Selection::default().build_programs()?);
+            built.extend(cargo::Selection::standard(self.no_hbp).build_programs()?);
         }
         let next = AtomicUsize::new(0);
         let work = || {
