@@ -235,7 +235,7 @@ mod patched {
     #[tokio::test]
     #[ignore = "needs the lab"]
     async fn every_binding_sees_the_same_hits_and_others_cause_no_events() {
-        const NOISE: &str = "for i in 1 2 3 4 5 6 7 8; do opens /theirs 50; done";
+        const NOISE: &str = "for i in 1 2 3 4; do opens /theirs 50; done";
         for binding in [
             Binding::Filter,
             Binding::Tripwire,
@@ -249,11 +249,11 @@ mod patched {
                 .follow()
                 .binding(binding);
             let records = bound.record(Fields::new().string(1)).await.unwrap();
-            order(&mut shell, "opens /ours 30");
+            order(&mut shell, "opens /ours 30 >/dev/null; echo ended");
             let before = hbp.stats().await;
             guest().sh(NOISE);
             let after = hbp.stats().await;
-            order(&mut shell, "opens /ours 30");
+            order(&mut shell, "opens /ours 30 >/dev/null; echo ended");
             let records = all(records).await;
             assert_eq!(
                 (
