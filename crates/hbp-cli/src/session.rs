@@ -3,14 +3,14 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use hbp::{Captures, End, ErrorKind, Guest, News, Result};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use tokio::time::{sleep, timeout};
 
 use crate::failure::{FAILED, Failure, GUEST_GONE, Outcome};
-use crate::options::{Running, Subject};
+use crate::options::{Format, Running, Subject};
 use crate::output::Output;
 use crate::record::{Body, Record};
 use crate::summary::{cpu_time, summary};
@@ -25,7 +25,10 @@ struct Session<'a, T> {
     name: String,
     records: Captures<T>,
     describe: Box<dyn FnMut(T) -> Record>,
-    news: Captures<News>,
+    news: Captures<(SystemTime, News)>,
+    /// The next of each stream, so that the two are merged in order of time.
+    next_hit: Option<Record>,
+    next_news: Option<Record>,
     out: Output,
     hits: u64,
     lost: u64,
@@ -54,7 +57,7 @@ pub(crate) async fn run_describing<T, D: FnMut(T) -> Record + 'static>(
     let Some(guest) = attach(subject, running, &stop).await? else {
         return Ok(());
     };
-    let news = guest.news();
+    let news = guest.dated_news();
     let (records, describe) = arm(&guest).await?;
     let mut session = Session {
         running,
@@ -62,6 +65,8 @@ pub(crate) async fn run_describing<T, D: FnMut(T) -> Record + 'static>(
         records,
         describe: Box::new(describe),
         news,
+        next_hit: None,
+        next_news: None,
         out: Output::new(io::stdout()),
         hits: 0,
         lost: 0,
@@ -167,10 +172,21 @@ impl<T> Session<'_, T> {
     /// Returns whether it took all that there is.
     fn copy_records(&mut self) -> io::Result<bool> {
         let (mut chunk, room) = (Vec::new(), self.out.room());
-        let mut all = false;
+        let (mut all, mut last) = (false, None);
         while !all && chunk.len() < room {
             match self.next_record() {
-                Some(record) => record.write(&mut chunk, self.running.format, &self.name)?,
+                Some(record) => {
+                    // In text, a system call that returns at once takes one line.
+                    if let Some((start, before)) = &last
+                        && self.running.format == Format::Text
+                        && record.body.repeats(before)
+                    {
+                        chunk.truncate(*start);
+                    }
+                    let start = chunk.len();
+                    record.write(&mut chunk, self.running.format, &self.name)?;
+                    last = Some((start, record.body));
+                }
                 None => all = true,
             }
         }
@@ -182,12 +198,30 @@ impl<T> Session<'_, T> {
         if self.has_enough() {
             return None;
         }
-        while let Some(news) = self.news.try_next() {
-            if let Some(body) = news.ok().and_then(Body::news) {
-                return Some(body.into());
-            }
-        }
-        let record = match self.records.try_next()? {
+        self.next_hit = self.next_hit.take().or_else(|| self.take_hit());
+        self.next_news = self.next_news.take().or_else(|| self.take_news());
+        let hit_time = self.next_hit.as_ref().map(|hit| hit.time);
+        let earlier = |news: &mut Record| hit_time.is_none_or(|time| news.time <= time);
+        let record = self
+            .next_news
+            .take_if(earlier)
+            .or_else(|| self.next_hit.take())?;
+        self.hits += u64::from(record.body.is_hit());
+        Some(record)
+    }
+
+    fn take_news(&mut self) -> Option<Record> {
+        let mut news = std::iter::from_fn(|| self.news.try_next()).flatten();
+        news.find_map(|(time, news)| {
+            Some(Record {
+                time,
+                body: Body::news(news)?,
+            })
+        })
+    }
+
+    fn take_hit(&mut self) -> Option<Record> {
+        Some(match self.records.try_next()? {
             Ok(value) => (self.describe)(value),
             Err(error) if error.kind() == ErrorKind::Lost => {
                 let count =
@@ -195,9 +229,7 @@ impl<T> Session<'_, T> {
                 Body::Lost { count }.into()
             }
             Err(error) => Record::from(Body::error(&error)),
-        };
-        self.hits += u64::from(record.body.is_hit());
-        Some(record)
+        })
     }
 
     /// Writes what is left. Returns false if nothing reads it.

@@ -1,13 +1,14 @@
 //! An attached guest.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use hbp_core::{Error, ErrorKind, Gpa, GuestInfo, Gva, Result};
 use hbp_os::Process;
 
 use crate::dispatcher::{Command, Link};
 use crate::engine::Engine;
-use crate::{Builder, Captures, End, Kernel, News, Stats, Target, Watch, hit};
+use crate::{Builder, Captures, End, Kernel, News, ProcessEvent, Stats, Syscall, Target, Watch, hit};
 
 /// An address in a guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,18 +52,37 @@ impl Guest {
 
     /// Begins a breakpoint.
     pub fn breakpoint(&self, target: impl Into<Target>) -> Builder {
-        Builder::new(self.clone(), target.into(), None)
+        Builder::new(self.clone(), None).and(target)
     }
 
     /// Begins a watch on the memory from `target` on. Strategies and hiding modes do not apply to
     /// it. Devices and hypercalls write unseen.
     pub fn watch(&self, target: impl Into<Target>, watch: Watch) -> Builder {
-        Builder::new(self.clone(), target.into(), Some(watch))
+        Builder::new(self.clone(), Some(watch)).and(target)
+    }
+
+    /// Begins a stream of system calls. The guest must run Linux.
+    pub fn syscalls(&self) -> Builder<Syscall> {
+        Builder::new(self.clone(), None)
+    }
+
+    /// Begins a stream of the starts and exits of processes.
+    pub fn process_events(&self) -> Builder<ProcessEvent> {
+        Builder::new(self.clone(), None)
     }
 
     /// What happens besides hits, from now on.
     pub fn news(&self) -> Captures<News> {
-        let (probe, queue) = self.link().subscribe();
+        self.subscribe(|news| news)
+    }
+
+    /// The same, each with the time at which it happened, to be merged with timed hits.
+    pub fn dated_news(&self) -> Captures<(SystemTime, News)> {
+        self.subscribe(|news| (SystemTime::now(), news))
+    }
+
+    fn subscribe<T: Send + 'static>(&self, shape: fn(News) -> T) -> Captures<T> {
+        let (probe, queue) = self.link().subscribe(shape);
         Captures {
             queue,
             guest: self.clone(),

@@ -18,6 +18,8 @@ use crate::{End, News, Stats, lock};
 
 const NEWS_QUEUE: usize = 4096;
 
+type Subscriber = Arc<dyn Fn(News) + Send + Sync>;
+
 #[derive(Default)]
 pub(crate) struct Link {
     /// The dispatcher lets go of it only while a user's closure runs.
@@ -40,7 +42,7 @@ struct State {
     guard: Option<Guard>,
     info: Option<GuestInfo>,
     outlets: FxHashMap<ProbeId, Arc<dyn Outlet>>,
-    subscribers: Vec<(ProbeId, Arc<Queue<News>>)>,
+    subscribers: Vec<(ProbeId, Subscriber)>,
     /// As of the last engine's end. `lost` counts the outlets that are closed.
     stats: Stats,
     end: Option<End>,
@@ -189,6 +191,13 @@ impl Link {
         state.commands.pop_front()
     }
 
+    pub(super) fn is_asked_to_detach(&self) -> bool {
+        let commands = &lock(&self.state).commands;
+        commands
+            .iter()
+            .any(|command| matches!(command, Command::Detach))
+    }
+
     pub(crate) fn wake(&self) {
         let waker = lock(&self.state).waker.clone();
         waker.into_iter().for_each(|wake| wake());
@@ -234,10 +243,14 @@ impl Link {
         }
     }
 
-    pub(crate) fn subscribe(&self) -> (ProbeId, Arc<Queue<News>>) {
+    pub(crate) fn subscribe<T: Send + 'static>(
+        &self,
+        shape: fn(News) -> T,
+    ) -> (ProbeId, Arc<Queue<T>>) {
         let queue = Arc::new(Queue::new(NEWS_QUEUE, false));
-        let probe = self.open_outlet(queue.clone());
-        lock(&self.state).subscribers.push((probe, queue.clone()));
+        let (probe, inlet) = (self.open_outlet(queue.clone()), queue.clone());
+        let subscriber = Arc::new(move |news| inlet.push(Ok(shape(news))));
+        lock(&self.state).subscribers.push((probe, subscriber));
         (probe, queue)
     }
 
@@ -246,6 +259,6 @@ impl Link {
         let subscribers = lock(&self.state).subscribers.clone();
         subscribers
             .iter()
-            .for_each(|(_, queue)| queue.push(Ok(news.clone())));
+            .for_each(|(_, subscriber)| subscriber(news.clone()));
     }
 }

@@ -292,7 +292,13 @@ impl Engine {
             anchor.trust = trust;
             self.add_anchor(anchor)
         };
-        roles.into_iter().map(anchor).collect()
+        let anchors: Result<_> = roles.into_iter().map(anchor).collect();
+        anchors.map_err(|error| match error.kind() {
+            ErrorKind::Unreadable => error
+                .context(&goal.text)
+                .cure("give addresses in the guest's memory"),
+            _ => error,
+        })
     }
 
     /// An anchor with its probe's way and scope.

@@ -1,0 +1,49 @@
+//! The `hbp` program as a user meets it, on the built-in guest.
+
+mod records;
+mod refusals;
+mod stopping;
+
+use std::process::{Command, Output, Stdio};
+
+use serde_json::Value;
+
+fn hbp(arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_hbp"));
+    command.args(arguments.split_whitespace());
+    command
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
+    command
+}
+
+struct Ran {
+    status: Option<i32>,
+    out: String,
+    notes: String,
+}
+
+impl From<Output> for Ran {
+    fn from(output: Output) -> Self {
+        Self {
+            status: output.status.code(),
+            out: String::from_utf8(output.stdout).unwrap(),
+            notes: String::from_utf8(output.stderr).unwrap(),
+        }
+    }
+}
+
+fn run(arguments: &str) -> Ran {
+    hbp(arguments).output().unwrap().into()
+}
+
+/// The JSON records of a run that succeeds.
+fn records(arguments: &str) -> Vec<Value> {
+    let ran = run(&format!("{arguments} --format json"));
+    assert_eq!(ran.status, Some(0), "{}", ran.notes);
+    ran.out
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
+}
