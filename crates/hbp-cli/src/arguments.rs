@@ -2,7 +2,7 @@
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{bench, doctor, list, manual, ps, recover, report, trace, watch};
+use crate::commands::{bench, doctor, list, manual, ps, recover, report, syscalls, trace, watch};
 
 const AFTER_HELP: &str = "\
 GUEST is a Xen domain's name or id, kvmi:SOCKET, or sim: for a small built-in guest.
@@ -29,6 +29,8 @@ pub(crate) enum Command {
     Ps(ps::Arguments),
     /// Report each time that the guest runs a function or an instruction
     Trace(trace::Arguments),
+    /// Report a Linux guest's system calls, with their arguments and results
+    Syscalls(syscalls::Arguments),
     /// Report accesses to a range of the guest's memory, or deny writes to it
     Watch(watch::Arguments),
     /// Measure what each strategy and hiding mode costs a guest

@@ -8,6 +8,7 @@ mod output;
 mod record;
 mod session;
 mod summary;
+mod syscall;
 mod text;
 mod values;
 

@@ -78,7 +78,7 @@ pub(crate) fn hiding_modes() -> impl TypedValueParser<Value = Arc<dyn Hiding>> {
 }
 
 impl Mechanism {
-    pub(crate) fn apply(&self, builder: Builder) -> Result<Builder> {
+    pub(crate) fn apply<T>(&self, builder: Builder<T>) -> Result<Builder<T>> {
         let hiding = self
             .hiding
             .clone()
@@ -114,7 +114,7 @@ fn bindings() -> impl TypedValueParser<Value = Binding> {
 }
 
 impl Scope {
-    pub(crate) fn apply(&self, builder: Builder) -> Builder {
+    pub(crate) fn apply<T>(&self, builder: Builder<T>) -> Builder<T> {
         let builder = self.pid.into_iter().fold(builder, Builder::pid);
         let builder = self.process.iter().fold(builder, Builder::process);
         let builder = self.binding.into_iter().fold(builder, Builder::binding);
@@ -151,7 +151,7 @@ pub(crate) struct Running {
 }
 
 impl Running {
-    pub(crate) fn apply(&self, builder: Builder) -> Builder {
+    pub(crate) fn apply<T>(&self, builder: Builder<T>) -> Builder<T> {
         self.rate_limit
             .into_iter()
             .fold(builder, Builder::rate_limit)

@@ -7,6 +7,7 @@ use hbp::{End, Error, Hit, News, Process, Recorded};
 use serde::Serialize;
 
 use crate::options::Format;
+use crate::syscall::Call;
 use crate::values::{Bytes, Hex, Parameters, Shown, Value};
 
 pub(crate) struct Record {
@@ -45,6 +46,8 @@ pub(crate) enum Body {
         after: Bytes,
         denied: bool,
     },
+    Syscall(Call),
+    SyscallReturn(Call),
     Lost {
         count: u64,
     },
@@ -141,7 +144,15 @@ impl Site {
 impl Body {
     /// Whether it counts towards `--count`.
     pub(crate) fn is_hit(&self) -> bool {
-        matches!(self, Self::Hit { .. } | Self::Access { .. })
+        matches!(
+            self,
+            Self::Hit { .. } | Self::Access { .. } | Self::Syscall(_)
+        )
+    }
+
+    /// Whether it says all that the record just before it did.
+    pub(crate) fn repeats(&self, before: &Self) -> bool {
+        matches!((before, self), (Self::Syscall(entry), Self::SyscallReturn(end)) if entry.0.call == end.0.call)
     }
 
     pub(crate) fn error(error: &Error) -> Self {

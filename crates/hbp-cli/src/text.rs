@@ -77,6 +77,7 @@ impl Display for Body {
                 }
                 f.write_str(if *denied { " (denied)" } else { "" })
             }
+            Self::Syscall(call) | Self::SyscallReturn(call) => call.fmt(f),
             Self::Lost { count } => {
                 write!(f, "-- {count} records were lost: the output is too slow")
             }

@@ -1,12 +1,13 @@
 //! Describing a breakpoint or a watch, and arming it.
 
 use std::convert::Infallible;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
 use hbp_core::{Error, ErrorKind, Result};
 use hbp_strategy::{Hiding, Strategy};
 
-use crate::dispatcher::{Command, Handler, Sensor, SyncHandler};
+use crate::dispatcher::{Command, Handler, RecordSink, Sensor, SyncHandler};
 use crate::engine::{Request, Selector};
 use crate::queue::Queue;
 use crate::{AsyncHit, Binding, Breakpoint, Captures, Fields, Guest, Hit, Recorded, Target, Watch};
@@ -16,25 +17,33 @@ const USUAL_QUEUE: usize = 1 << 16;
 /// A breakpoint or a watch that is not armed yet. [`capture`](Self::capture) and
 /// [`on_hit`](Self::on_hit) arm it, or say why they cannot and leave the guest as it was.
 ///
+/// The ready-made streams of [`Guest::syscalls`] and [`Guest::process_events`] take the same
+/// options. Their builders name the stream's `Item`, and `stream` arms them.
+///
 /// Closures run on hbp's own thread while the vCPU waits. One that overruns the
 /// [deadline](crate::Attach::deadline) makes hbp detach.
-#[must_use = "nothing is armed until `capture` or `on_hit` is awaited"]
-pub struct Builder {
-    guest: Guest,
+#[must_use = "nothing is armed until `capture`, `on_hit` or `stream` is awaited"]
+pub struct Builder<Item = ()> {
+    pub(crate) guest: Guest,
+    /// The system calls that a stream of them is kept to.
+    pub(crate) only: Option<Vec<String>>,
+    item: PhantomData<fn() -> Item>,
     targets: Vec<Target>,
     request: Request,
     on_return: Option<SyncHandler>,
-    records: Option<Arc<Queue<Recorded>>>,
+    records: Option<RecordSink>,
     queue: usize,
     lossless: bool,
     rate_limit: Option<u32>,
 }
 
-impl Builder {
-    pub(crate) fn new(guest: Guest, target: Target, watch: Option<Watch>) -> Self {
+impl<Item> Builder<Item> {
+    pub(crate) fn new(guest: Guest, watch: Option<Watch>) -> Self {
         Self {
             guest,
-            targets: vec![target],
+            only: None,
+            item: PhantomData,
+            targets: Vec::new(),
             request: Request {
                 watch,
                 ..Request::default()
@@ -45,12 +54,6 @@ impl Builder {
             lossless: false,
             rate_limit: None,
         }
-    }
-
-    /// Adds another target, with the same options and the same handler.
-    pub fn and(mut self, target: impl Into<Target>) -> Self {
-        self.targets.push(target.into());
-        self
     }
 
     /// How it traps and is passed: [`strategy::Auto`](crate::strategy::Auto) unless set.
@@ -90,22 +93,6 @@ impl Builder {
         self
     }
 
-    /// Calls the handler again when the function returns, with [`Hit::is_return`] true. Targets
-    /// must be entries of functions.
-    pub fn returns(mut self) -> Self {
-        self.request.returns = true;
-        self
-    }
-
-    /// Like [`returns`](Self::returns), with a handler of their own.
-    pub fn on_return(
-        mut self,
-        handler: impl FnMut(&mut Hit<'_>) -> Result<()> + Send + 'static,
-    ) -> Self {
-        self.on_return = Some(Box::new(handler));
-        self.returns()
-    }
-
     /// How many values may wait to be taken: 65,536 unless set.
     pub fn queue(mut self, values: usize) -> Self {
         self.queue = values.max(1);
@@ -125,6 +112,42 @@ impl Builder {
         self
     }
 
+    /// The same options for a breakpoint on `targets`.
+    pub(crate) fn aim(self, targets: Vec<Target>) -> Builder {
+        Builder {
+            targets,
+            request: self.request,
+            queue: self.queue,
+            lossless: self.lossless,
+            rate_limit: self.rate_limit,
+            ..Builder::new(self.guest, None)
+        }
+    }
+}
+
+impl Builder {
+    /// Adds another target, with the same options and the same handler.
+    pub fn and(mut self, target: impl Into<Target>) -> Self {
+        self.targets.push(target.into());
+        self
+    }
+
+    /// Calls the handler again when the function returns, with [`Hit::is_return`] true. Targets
+    /// must be entries of functions.
+    pub fn returns(mut self) -> Self {
+        self.request.returns = true;
+        self
+    }
+
+    /// Like [`returns`](Self::returns), with a handler of their own.
+    pub fn on_return(
+        mut self,
+        handler: impl FnMut(&mut Hit<'_>) -> Result<()> + Send + 'static,
+    ) -> Self {
+        self.on_return = Some(Box::new(handler));
+        self.returns()
+    }
+
     /// Arms it, and streams what `capture` makes of each hit.
     pub async fn capture<T: Send + 'static>(
         self,
@@ -138,14 +161,20 @@ impl Builder {
         self,
         mut capture: impl FnMut(&mut Hit<'_>) -> Result<Option<T>> + Send + 'static,
     ) -> Result<Captures<T>> {
+        self.capture_each(move |hit, emit| {
+            capture(hit).map(|value| value.into_iter().for_each(emit))
+        })
+        .await
+    }
+
+    /// The same, for any number of values from one hit.
+    pub(crate) async fn capture_each<T: Send + 'static>(
+        self,
+        mut capture: impl FnMut(&mut Hit<'_>, &mut dyn FnMut(T)) -> Result<()> + Send + 'static,
+    ) -> Result<Captures<T>> {
         let queue = self.new_queue();
         let inlet = queue.clone();
-        let handler = move |hit: &mut Hit<'_>| {
-            capture(hit)?
-                .into_iter()
-                .for_each(|value| inlet.push(Ok(value)));
-            Ok(())
-        };
+        let handler = move |hit: &mut Hit<'_>| capture(hit, &mut |value| inlet.push(Ok(value)));
         self.arm(queue, Handler::Sync(Box::new(handler))).await
     }
 
@@ -154,12 +183,24 @@ impl Builder {
     /// It works on every guest. A Xen with hbp's patch records the hits by itself, at about a tenth
     /// of the cost, unless a [strategy](Self::strategy) is named. Their values then come in batches,
     /// up to 10 ms late, and a [`lossless`](Self::lossless) queue can overshoot by two batches.
-    pub async fn record(mut self, fields: Fields) -> Result<Captures<Recorded>> {
+    pub async fn record(self, fields: Fields) -> Result<Captures<Recorded>> {
+        self.record_as(fields, |recorded| recorded).await
+    }
+
+    /// The same, streaming what `convert` makes of each value.
+    pub(crate) async fn record_as<T: Send + 'static>(
+        mut self,
+        fields: Fields,
+        convert: fn(Recorded) -> T,
+    ) -> Result<Captures<T>> {
         let queue = self.new_queue();
-        (self.records, self.request.fields) = (Some(queue.clone()), Some(fields.clone()));
-        let (inlet, mut capture) = (queue.clone(), crate::record::capturer(fields));
+        let inlet = queue.clone();
+        let sink = move |recorded| inlet.push(Ok(convert(recorded)));
+        self.records = Some(Box::new(sink.clone()));
+        self.request.fields = Some(fields.clone());
+        let mut capture = crate::record::capturer(fields);
         let handler = move |hit: &mut Hit<'_>| {
-            inlet.push(Ok(capture(hit)));
+            sink(capture(hit));
             Ok(())
         };
         self.arm(queue, Handler::Sync(Box::new(handler))).await

@@ -3,7 +3,7 @@
 use hbp_core::{
     AddressSpace, Error, ErrorKind, GuestMemory, Gva, Registers, Result, Rights, VcpuId, printable,
 };
-use hbp_os::{Convention, Process};
+use hbp_os::{Convention, Process, Task};
 
 use crate::dispatcher::Link;
 use crate::engine::{Engine, Notice, Occasion};
@@ -140,6 +140,11 @@ impl Hit<'_> {
     pub fn process(&self) -> Result<Process> {
         self.link
             .with_engine(|engine| engine.process_at_hit(self.vcpu()))
+    }
+
+    pub(crate) fn task(&self) -> Result<Task> {
+        self.link
+            .with_engine(|engine| engine.task_at_hit(self.vcpu()))
     }
 
     /// The guest's kernel.

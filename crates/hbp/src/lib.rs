@@ -36,11 +36,14 @@ mod hit;
 mod host;
 mod kernel;
 mod news;
+mod process_events;
 mod queue;
 mod record;
 mod signals;
 mod stats;
+mod syscalls;
 mod target;
+pub mod testing;
 mod watch;
 
 pub use async_hit::AsyncHit;
@@ -64,9 +67,11 @@ pub use hit::Hit;
 pub use host::{doctor, domains, recover};
 pub use kernel::Kernel;
 pub use news::{End, News};
+pub use process_events::{ProcessEvent, ProcessStep};
 pub use record::{Fields, Recorded};
 pub use signals::OnSignal;
 pub use stats::{Caches, Stats};
+pub use syscalls::{Abi, Argument, Syscall};
 pub use target::Target;
 pub use watch::{Access, Watch};
 

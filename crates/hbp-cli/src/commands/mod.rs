@@ -7,6 +7,7 @@ pub(crate) mod manual;
 pub(crate) mod ps;
 pub(crate) mod recover;
 pub(crate) mod report;
+pub(crate) mod syscalls;
 pub(crate) mod trace;
 pub(crate) mod watch;
 
@@ -19,6 +20,7 @@ pub(crate) async fn run(command: Command) -> Outcome {
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Ps(arguments) => ps::run(&arguments).await,
         Command::Trace(arguments) => trace::run(&arguments).await,
+        Command::Syscalls(arguments) => syscalls::run(&arguments).await,
         Command::Watch(arguments) => watch::run(&arguments).await,
         Command::Bench(arguments) => bench::run(&arguments).await,
         Command::Report(arguments) => report::run(&arguments),

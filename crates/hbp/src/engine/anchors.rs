@@ -26,6 +26,8 @@ pub(super) enum Role {
     Hook(Hook),
     /// Reports every new program, while a probe waits for one by name.
     Await,
+    /// Reports a `longjmp`, which unwinds calls whose returns are awaited.
+    Jump,
     Watch(WatchPart),
 }
 
@@ -206,7 +208,14 @@ impl Engine {
             // A return comes before whatever the next instruction is. The last is always a user's,
             // if there is one, and its strategy passes the site.
             let site = self.sites.entry(at).or_default();
-            site.insert(if role == Role::Entry { site.len() } else { 0 }, id);
+            let is_hook = |other: &&AnchorId| self.anchors[*other].role != Role::Entry;
+            let place = match role {
+                Role::Entry => site.len(),
+                // The process that it admits has not replaced a program that was traced.
+                Role::Await => site.iter().take_while(is_hook).count(),
+                _ => 0,
+            };
+            site.insert(place, id);
         }
         self.claim(id, true);
         if role == Role::Entry {

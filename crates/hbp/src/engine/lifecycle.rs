@@ -173,7 +173,10 @@ impl Engine {
         for index in std::mem::take(&mut member.unresolved) {
             let goal = &request.goals[index];
             match self.anchor_goal(probe, goal, Some(owner)) {
-                Ok(Some(added)) => anchors.extend(added),
+                Ok(Some(added)) => {
+                    anchors.extend(added);
+                    anchors.extend(self.hook_file_jumps(probe, goal, owner)?);
+                }
                 Ok(None) => unresolved.push(index),
                 Err(error) if error.kind() == ErrorKind::Unreadable => unresolved.push(index),
                 Err(error)
@@ -195,7 +198,7 @@ impl Engine {
             member.anchors.extend(anchors);
             member.unresolved = unresolved;
         }
-        Ok(())
+        self.hook_library_jumps(probe, owner)
     }
 
     /// Some process has started a program, while `probe` waits for one by name.
@@ -294,6 +297,7 @@ impl Engine {
             return;
         };
         (member.same_program, member.unresolved) = (false, Vec::new());
+        member.library_hooked = false;
         for anchor in std::mem::take(&mut member.anchors) {
             self.remove_anchor(anchor);
         }

@@ -76,9 +76,14 @@ impl Engine {
         self.ledger.end_event();
     }
 
-    pub(crate) fn process_at_hit(&mut self, vcpu: VcpuId) -> Result<Process> {
+    pub(crate) fn task_at_hit(&mut self, vcpu: VcpuId) -> Result<Task> {
         let os = self.kernel.as_ref().map_err(Error::clone)?;
-        let task = os.current_task(&mut self.ledger, &self.vcpus[vcpu.index()].event.registers)?;
+        os.current_task(&mut self.ledger, &self.vcpus[vcpu.index()].event.registers)
+    }
+
+    pub(crate) fn process_at_hit(&mut self, vcpu: VcpuId) -> Result<Process> {
+        let task = self.task_at_hit(vcpu)?;
+        let os = self.kernel.as_ref().map_err(Error::clone)?;
         os.process(&mut self.ledger, task)
     }
 

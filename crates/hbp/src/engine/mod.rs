@@ -27,6 +27,7 @@ mod scope;
 mod standing;
 mod step;
 mod touches;
+mod unwind;
 mod vcpu;
 mod way;
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use hbp_core::{Gpa, Gva, Result, VcpuId};
+use hbp_os::Hook;
 
 use super::anchors::{AnchorId, Role};
 use super::standing::Standing;
@@ -47,11 +48,13 @@ impl Engine {
         let Some(site) = self.sites.get(&at) else {
             return self.enter_watched(id, at);
         };
-        vcpu.due.extend(site.iter().map(|&anchor| Due {
-            anchor,
-            rip,
-            access: None,
-        }));
+        for &anchor in site {
+            vcpu.due.push_back(Due {
+                anchor,
+                rip,
+                access: None,
+            });
+        }
         if self.execute_watches > 0 {
             self.enter_watched(id, at);
         }
@@ -69,6 +72,12 @@ impl Engine {
         }
     }
 
+    fn has_entry_due(&self, id: VcpuId) -> bool {
+        let mut anchors =
+            (self.vcpus[id.index()].due.iter()).map(|due| self.anchors.get(&due.anchor));
+        anchors.any(|anchor| anchor.is_some_and(|anchor| anchor.role == Role::Entry))
+    }
+
     #[inline]
     pub(super) fn announce(&mut self, id: VcpuId, due: Due) -> Result<Option<Notice>> {
         let Some(anchor) = self.anchors.get(&due.anchor) else {
@@ -79,9 +88,17 @@ impl Engine {
         if anchor.standing != Standing::Planted {
             self.prove(due.anchor)?;
         }
+        if matches!(role, Role::Hook(Hook::Exit) | Role::Jump) && self.has_entry_due(id) {
+            // These end what a breakpoint on the same instruction still belongs to.
+            self.vcpus[id.index()].due.push_back(due);
+            return Ok(None);
+        }
         if scoped && !self.concerns(id, &due)? {
             self.stats.foreign_hits += 1;
-            return Ok(None);
+            return match role {
+                Role::Return => self.count_idle_hit(probe).map(|()| None),
+                _ => Ok(None),
+            };
         }
         let occasion = match (role, due.access) {
             (_, Some(access)) => Occasion::Access(access),
@@ -92,6 +109,7 @@ impl Engine {
             (Role::Return, _) => return self.end_call(id, probe, due.anchor),
             (Role::Hook(hook), _) => return self.lifecycle(id, probe, hook).map(|()| None),
             (Role::Await, _) => return self.arrival(id, probe).map(|()| None),
+            (Role::Jump, _) => return self.jump(id, probe).map(|()| None),
             (Role::Watch(_), None) => return Ok(None),
         };
         self.stats.hits += 1;

@@ -1,11 +1,12 @@
 //! Matching returns to their calls. The guest's stack is only read: the trap goes on the
 //! instruction after the call, and a call is known by the stack slot of its return address.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use hbp_core::{AddressSpace, GuestMemory, Gva, Result, VcpuId};
 use hbp_emulate::Instruction;
-use hbp_os::TaskIds;
+use hbp_os::{Convention, TaskIds};
 use rustc_hash::FxHashMap;
 
 use super::anchors::{AnchorId, Role};
@@ -17,6 +18,8 @@ use super::{Engine, ProbeId, if_present};
 const MOST_OPEN_CALLS: usize = 1 << 16;
 /// A return site stays trapped for the next call, until a probe has this many.
 const MOST_IDLE_SITES: usize = 4096;
+/// Or until this many hits in a row have ended no call: other calls come back to the same place.
+const MOST_IDLE_HITS: usize = 16;
 const LONGEST_CALL: usize = 9;
 
 /// An address, with its process if it is in user space.
@@ -37,6 +40,7 @@ pub(super) struct Returns {
     /// By stack slot. Tail calls share one, and return together.
     calls: FxHashMap<Key, Vec<Call>>,
     sites: FxHashMap<Key, AnchorId>,
+    idle_hits: usize,
 }
 
 impl Engine {
@@ -164,23 +168,27 @@ impl Engine {
         probe: ProbeId,
         site: AnchorId,
     ) -> Result<Option<Notice>> {
+        let (rip, slot) = (self.registers(id).ip(), Gva(self.registers(id).rsp) - 8);
+        let key = (self.anchors[&site].process, slot);
+        if !self.probes[&probe].returns.calls.contains_key(&key) {
+            return self.count_idle_hit(probe).map(|()| None);
+        }
+        let unwound = self.was_overwritten(id, slot)?;
         let vcpu = &mut self.vcpus[id.index()];
-        let rip = vcpu.event.registers.ip();
-        let slot = (
-            self.anchors[&site].process,
-            Gva(vcpu.event.registers.rsp) - 8,
-        );
-        let Some(Returns { calls, .. }) =
-            self.probes.get_mut(&probe).map(|probe| &mut probe.returns)
+        let Some(Returns {
+            calls, idle_hits, ..
+        }) = self.probes.get_mut(&probe).map(|probe| &mut probe.returns)
         else {
             return Ok(None);
         };
-        let Some(sharing) = calls.get_mut(&slot) else {
-            return Ok(None);
-        };
+        *idle_hits = 0;
+        let sharing = calls.entry(key).or_default();
+        if unwound {
+            sharing.clear();
+        }
         let call = sharing.pop_if(|call| call.returns_to == rip);
         if sharing.is_empty() {
-            calls.remove(&slot);
+            calls.remove(&key);
         } else if call.is_some() {
             vcpu.due.push_front(Due {
                 anchor: site,
@@ -199,6 +207,42 @@ impl Engine {
                 arguments: call.arguments,
             },
         }))
+    }
+
+    /// A return leaves its address just below RSP, where the red zone keeps it. If that has changed,
+    /// the call was unwound, by an exception say, and control has come here by a jump.
+    fn was_overwritten(&mut self, id: VcpuId, slot: Gva) -> Result<bool> {
+        if slot.is_kernel()
+            || self.registers(id).cpl == 0
+            || self.convention() != Convention::SystemV
+        {
+            return Ok(false);
+        }
+        let left = if_present(self.space_at_hit(id, slot).read_u64(&mut self.ledger, slot))?;
+        Ok(left.is_some_and(|left| left != self.registers(id).rip))
+    }
+
+    /// A return site was hit, and no call was awaited there.
+    pub(super) fn count_idle_hit(&mut self, probe: ProbeId) -> Result<()> {
+        let Some(returns) = self.probes.get_mut(&probe).map(|probe| &mut probe.returns) else {
+            return Ok(());
+        };
+        returns.idle_hits += 1;
+        if returns.idle_hits < MOST_IDLE_HITS.max(returns.calls.len() + returns.sites.len()) {
+            return Ok(());
+        }
+        returns.idle_hits = 0;
+        self.drop_idle_sites(probe);
+        self.catch_up()
+    }
+
+    /// Forgets the calls of `thread` whose return addresses lie in `slots`.
+    pub(super) fn forget_unwound(&mut self, probe: ProbeId, thread: TaskIds, slots: Range<Gva>) {
+        if let Some(probe) = self.probes.get_mut(&probe) {
+            probe.returns.calls.retain(|(_, slot), sharing| {
+                !slots.contains(slot) || sharing.iter().any(|call| call.thread != Some(thread))
+            });
+        }
     }
 
     /// A forked child returns from the calls that its parent thread was in.

@@ -39,6 +39,8 @@ pub(super) struct Member {
     pub anchors: Vec<AnchorId>,
     pub unresolved: Vec<usize>,
     pub same_program: bool,
+    /// Whether the `longjmp` of its C library is hooked.
+    pub library_hooked: bool,
 }
 
 impl Scope {

@@ -1,0 +1,134 @@
+//! A Linux guest's system calls, as a stream.
+//!
+//! `traps` chooses the kernel functions, `frame` reads the registers that the kernel saved,
+//! `tracker` pairs entries with returns, and `table` and `decode` give the arguments their meaning.
+
+mod argument;
+mod decode;
+mod frame;
+mod table;
+mod tracker;
+mod traps;
+
+use std::fmt;
+use std::time::SystemTime;
+
+use hbp_core::{Error, ErrorKind, Result, VcpuId};
+use hbp_os::{Family, Process};
+
+use crate::{Builder, Captures};
+pub use argument::Argument;
+use tracker::Tracker;
+use traps::Traps;
+
+/// Which table a system call's number belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Abi {
+    /// The usual 64-bit calls.
+    X64,
+    /// The calls of 32-bit programs, and of any program that executes `int 0x80`.
+    I386,
+    /// 64-bit calls with 32-bit pointers.
+    X32,
+}
+
+impl fmt::Display for Abi {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::X64 => "x86-64",
+            Self::I386 => "i386",
+            Self::X32 => "x32",
+        })
+    }
+}
+
+/// A system call at its entry, or at its return. It displays much as strace shows it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Syscall {
+    /// When it entered, or returned.
+    pub time: SystemTime,
+    /// The vCPU on which it did.
+    pub vcpu: VcpuId,
+    /// The thread that made it.
+    pub process: Process,
+    /// The number that an entry shares with its return.
+    pub call: u64,
+    /// The table that `number` belongs to.
+    pub abi: Abi,
+    /// The system call's number.
+    pub number: u32,
+    /// Its name, or `syscall_` and its number if the kernel has no such call.
+    pub name: String,
+    /// The six argument registers.
+    pub args: [u64; 6],
+    /// The arguments of a common call by name; `None` for the other calls. At a return they
+    /// include what the call wrote, and the strings that were absent at its entry.
+    pub params: Option<Vec<(&'static str, Argument)>>,
+    /// What it returned, a failure being a negative error number. `None` at its entry.
+    pub result: Option<i64>,
+}
+
+impl Syscall {
+    /// The parameter of this name.
+    pub fn param(&self, name: &str) -> Option<&Argument> {
+        let found = self.params.as_ref()?.iter().find(|(own, _)| *own == name);
+        found.map(|(_, argument)| argument)
+    }
+
+    /// The name of the error that it returned, such as `ENOENT`.
+    pub fn error(&self) -> Option<&'static str> {
+        table::error_name(self.result?.checked_neg()?)
+    }
+}
+
+impl fmt::Display for Syscall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.abi != Abi::X64 {
+            write!(f, "[{}] ", self.abi)?;
+        }
+        let arguments: Vec<_> = match &self.params {
+            Some(params) => params.iter().map(|(_, value)| value.to_string()).collect(),
+            None => self.args.iter().map(|raw| format!("{raw:#x}")).collect(),
+        };
+        write!(f, "{}({})", self.name, arguments.join(", "))?;
+        match (self.result, self.error()) {
+            (None, _) => Ok(()),
+            (Some(result), Some(error)) => write!(f, " = {result} {error}"),
+            (Some(address), _) if table::returns_address(&self.name) => {
+                write!(f, " = {address:#x}")
+            }
+            (Some(result), _) => write!(f, " = {result}"),
+        }
+    }
+}
+
+impl Builder<Syscall> {
+    /// Traps only the calls of these names, and their 32-bit counterparts.
+    pub fn only(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let only = self.only.get_or_insert_default();
+        only.extend(names.into_iter().map(Into::into));
+        self
+    }
+
+    /// Arms it, and streams each call twice: at its entry, and at its return if it has one.
+    pub async fn stream(self) -> Result<Captures<Syscall>> {
+        let kernel = self.guest.kernel().await?;
+        if kernel.family() != Family::Linux {
+            let cause = "system calls are decoded only for Linux guests";
+            return Err(Error::new(ErrorKind::Unsupported, cause)
+                .cure("on Windows, trace the kernel's functions, such as NtCreateFile"));
+        }
+        let traps = Traps::choose(&kernel, self.only.as_deref())?;
+        let mut tracker = Tracker::new(&kernel);
+        let builder = self.aim(traps.targets);
+        let builder = match traps.needs_returns {
+            true => builder.returns(),
+            false => builder,
+        };
+        builder
+            .capture_each(move |hit, emit| tracker.observe(hit, emit))
+            .await
+    }
+}
