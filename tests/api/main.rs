@@ -1,7 +1,9 @@
 //! The public API, on the model machine.
 
 mod hits;
+mod processes;
 mod records;
+mod safety;
 
 use hbp::{Attach, Guest};
 use hbp_sim::Machine;

@@ -4,10 +4,16 @@ use std::time::Duration;
 
 use hbp_core::{Result, VcpuId};
 
-use super::{Linux, Thread};
+use super::{Linux, Thread, quads};
 use crate::{Call, Failure, Job, Machine};
 
 const PAUSE: Duration = Duration::from_millis(100);
+/// `mov eax, N; ret`
+const RETURN_3: &[u8] = &[0xb8, 3, 0, 0, 0, 0xc3];
+const RETURN_0: &[u8] = &[0xb8, 0, 0, 0, 0, 0xc3];
+const OPENAT: u64 = 257;
+const CLOSE: u64 = 3;
+const AT_FDCWD: u64 = -100_i64 as u64;
 
 /// Each process's name, user and files.
 #[rustfmt::skip]
@@ -23,7 +29,11 @@ impl Linux {
     /// thread drives them until the machine is [destroyed](Machine::destroy).
     pub fn demo() -> Result<Self> {
         let machine = Machine::builder().vcpus(2).build()?;
-        let linux = Self::builder().kaslr(true).boot_on(machine)?;
+        let linux = Self::builder()
+            .kaslr(true)
+            .function("__x64_sys_openat", RETURN_3)
+            .function("__x64_sys_close", RETURN_0)
+            .boot_on(machine)?;
         let mut processes = Vec::new();
         for (&(name, uid, files), vcpu) in PROCESSES.iter().zip([0, 1].into_iter().cycle()) {
             let process = linux.spawn(name)?.on(VcpuId(vcpu));
@@ -46,11 +56,27 @@ impl Linux {
     }
 
     fn read_file(&self, process: &Thread, path: &str) -> Result<()> {
+        let name = process.data(&[path.as_bytes(), &[0]].concat())?;
+        self.system_call(process, "__x64_sys_openat", OPENAT, [AT_FDCWD, name.0])?;
         let descriptor = outlast(&process.start_open(path)?)?;
         let buffer = process.data(&[0; 512])?;
         let read = Call::new(self.symbol("vfs_read")?).args([0, buffer.0, 512, 0]);
         outlast(&process.start(read)?)?;
-        outlast(&process.start(Call::new(self.symbol("close_fd")?).args([descriptor]))?).map(drop)
+        outlast(&process.start(Call::new(self.symbol("close_fd")?).args([descriptor]))?)?;
+        self.system_call(process, "__x64_sys_close", CLOSE, [descriptor, 0])
+    }
+
+    /// Calls a system call's function with a `struct pt_regs`.
+    fn system_call(
+        &self,
+        process: &Thread,
+        function: &str,
+        number: u64,
+        [rdi, rsi]: [u64; 2],
+    ) -> Result<()> {
+        let saved = [0; 13].into_iter().chain([rsi, rdi, number]).chain([0; 5]);
+        let call = Call::new(self.symbol(function)?).args([process.data(&quads(saved))?.0]);
+        outlast(&process.start(call)?).map(drop)
     }
 }
 

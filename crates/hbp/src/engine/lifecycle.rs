@@ -155,7 +155,13 @@ impl Engine {
     }
 
     /// Anchors those of a member's goals whose modules are there by now.
-    fn resolve_for(&mut self, probe: ProbeId, task: Task, pid: u32, strict: bool) -> Result<()> {
+    pub(super) fn resolve_for(
+        &mut self,
+        probe: ProbeId,
+        task: Task,
+        pid: u32,
+        strict: bool,
+    ) -> Result<()> {
         let (request, kernel_space) = (self.probes[&probe].request.clone(), self.kernel_space()?);
         let Some(member) = self.member(probe, pid) else {
             return Ok(());
@@ -169,16 +175,19 @@ impl Engine {
             space: kernel_space.with_root(user_root),
             same_program: member.same_program,
         };
-        let (mut anchors, mut unresolved) = (Vec::new(), Vec::new());
+        let (mut resolved, mut unresolved, mut unreadable) = (Vec::new(), Vec::new(), false);
         for index in std::mem::take(&mut member.unresolved) {
             let goal = &request.goals[index];
             match self.anchor_goal(probe, goal, Some(owner)) {
-                Ok(Some(added)) => {
-                    anchors.extend(added);
+                Ok(Some(mut anchors)) => {
                     anchors.extend(self.hook_file_jumps(probe, goal, owner)?);
+                    resolved.push((index, anchors));
                 }
                 Ok(None) => unresolved.push(index),
-                Err(error) if error.kind() == ErrorKind::Unreadable => unresolved.push(index),
+                Err(error) if error.kind() == ErrorKind::Unreadable => {
+                    unresolved.push(index);
+                    unreadable = true;
+                }
                 Err(error)
                     if strict || matches!(error.kind(), ErrorKind::Host | ErrorKind::GuestGone) =>
                 {
@@ -195,8 +204,8 @@ impl Engine {
             }
         }
         if let Some(member) = self.member(probe, pid) {
-            member.anchors.extend(anchors);
-            member.unresolved = unresolved;
+            member.resolved.extend(resolved);
+            (member.unresolved, member.awaits_symbols) = (unresolved, unreadable);
         }
         self.hook_library_jumps(probe, owner)
     }
@@ -244,10 +253,15 @@ impl Engine {
             hook,
             &self.vcpus[id.index()].event.registers,
         )?;
-        let (Some(step), Some((task, ids))) = (step, self.current(id)?) else {
+        let Some((task, ids)) = self.current(id)? else {
             return Ok(());
         };
         let pid = ids.pid;
+        // The loader reads a library's symbols, and then protects its data, before it runs its code.
+        let awaits_symbols = (self.member(probe, pid)).is_some_and(|member| member.awaits_symbols);
+        let Some(step) = step.or(awaits_symbols.then_some(Lifecycle::Mapped)) else {
+            return Ok(());
+        };
         match step {
             Lifecycle::Spawned(child) => {
                 let child_pid = os.ids(&mut self.ledger, child)?.pid;
@@ -286,7 +300,7 @@ impl Engine {
                 self.unwire_stack(probe, pid, ids.tid);
                 self.forget_calls(probe, pid, Some(ids.tid));
             }
-            _ => self.resolve_for(probe, task, pid, false)?,
+            _ => self.code_mapped(probe, task, pid)?,
         }
         Ok(())
     }
@@ -297,8 +311,8 @@ impl Engine {
             return;
         };
         (member.same_program, member.unresolved) = (false, Vec::new());
-        member.library_hooked = false;
-        for anchor in std::mem::take(&mut member.anchors) {
+        let (goals, jumps) = (std::mem::take(&mut member.resolved), member.jumps.take());
+        for anchor in goals.into_iter().map(|goal| goal.1).chain(jumps).flatten() {
             self.remove_anchor(anchor);
         }
         self.forget_user_calls(probe, pid);

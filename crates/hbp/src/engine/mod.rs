@@ -20,6 +20,7 @@ mod offload;
 mod pass;
 mod probes;
 mod records;
+mod reload;
 mod resolve;
 mod retries;
 mod returns;
@@ -50,7 +51,7 @@ pub(crate) use notice::{Notice, Occasion};
 use offload::Offload;
 use probes::Probe;
 pub(crate) use probes::{ProbeId, Request};
-use retries::Retries;
+use retries::{Attempt, Retries};
 pub(crate) use scope::Selector;
 use vcpu::{State, Vcpu};
 
@@ -266,7 +267,10 @@ impl Engine {
             registers: vcpu.changed.then_some(&vcpu.event.registers),
         };
         self.ledger.transport().reply(id, &reply)?;
-        vcpu.stepping_on = action == Action::Step;
+        vcpu.stepping_on = action.steps();
+        if let Action::Reinject { .. } = action {
+            vcpu.reinjected = Some(Attempt::of(&vcpu.event.registers));
+        }
         vcpu.state = State::Running;
         Ok(())
     }

@@ -35,12 +35,14 @@ pub(super) struct Member {
     /// The frames of each thread's kernel stack. A thread that resumes in the kernel can run on
     /// global TLB entries and never walk its root, but it cannot do without its stack.
     pub stacks: FxHashMap<u32, Vec<Gfn>>,
-    /// Its own anchors, and the goals whose modules it has not loaded yet.
-    pub anchors: Vec<AnchorId>,
+    /// The goals that it has anchors for, and those whose modules it has not loaded yet.
+    pub resolved: Vec<(usize, Vec<AnchorId>)>,
     pub unresolved: Vec<usize>,
+    /// Whether one of those is mapped, but its symbols are not in the guest's memory yet.
+    pub awaits_symbols: bool,
     pub same_program: bool,
-    /// Whether the `longjmp` of its C library is hooked.
-    pub library_hooked: bool,
+    /// The hooks on its C library's `longjmp`, once that is loaded.
+    pub jumps: Option<Vec<AnchorId>>,
 }
 
 impl Scope {

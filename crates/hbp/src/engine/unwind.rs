@@ -38,7 +38,7 @@ impl Engine {
     pub(super) fn hook_library_jumps(&mut self, probe: ProbeId, owner: Owner) -> Result<()> {
         let os = self.kernel.clone()?;
         if !self.watches_jumps(probe)
-            || (self.member(probe, owner.pid)).is_none_or(|member| member.library_hooked)
+            || (self.member(probe, owner.pid)).is_none_or(|member| member.jumps.is_some())
         {
             return Ok(());
         }
@@ -48,8 +48,7 @@ impl Engine {
             if let Ok(Some(symbols)) = found {
                 let anchors = self.hook_jumps(probe, owner, symbols)?;
                 if let Some(member) = self.member(probe, owner.pid) {
-                    member.anchors.extend(anchors);
-                    member.library_hooked = true;
+                    member.jumps = Some(anchors);
                 }
                 break;
             }

@@ -121,7 +121,7 @@ impl Builder<Syscall> {
                 .cure("on Windows, trace the kernel's functions, such as NtCreateFile"));
         }
         let traps = Traps::choose(&kernel, self.only.as_deref())?;
-        let mut tracker = Tracker::new(&kernel);
+        let mut tracker = Tracker::new(&kernel, traps.needs_returns);
         let builder = self.aim(traps.targets);
         let builder = match traps.needs_returns {
             true => builder.returns(),

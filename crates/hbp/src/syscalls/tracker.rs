@@ -20,17 +20,20 @@ const ERRORS: std::ops::Range<i64> = -4095..0;
 pub(super) struct Tracker {
     open: FxHashMap<Gva, Syscall>,
     last_call: u64,
+    /// Whether results come from return hooks, which a call can go without.
+    hooks_returns: bool,
     /// Where a task has its `thread_info.status`.
     status: Option<u64>,
 }
 
 impl Tracker {
-    pub(super) fn new(kernel: &Kernel) -> Self {
+    pub(super) fn new(kernel: &Kernel, hooks_returns: bool) -> Self {
         let offset = |structure, field| kernel.field_offset(structure, field).ok();
         let offsets = offset("task_struct", "thread_info").zip(offset("thread_info", "status"));
         Self {
             open: FxHashMap::default(),
             last_call: 0,
+            hooks_returns,
             status: offsets.map(|(info, status)| info.wrapping_add(status)),
         }
     }
@@ -58,7 +61,10 @@ impl Tracker {
             (open.process.tid, open.number, open.args) == (call.process.tid, call.number, call.args)
         };
         if !self.open.get(&at).is_some_and(is_same) {
-            self.remember(at, &call);
+            self.last_call = call.call;
+            if !self.hooks_returns || hit.call().is_some() {
+                self.remember(at, &call);
+            }
             emit(call);
         }
         Ok(())
@@ -82,7 +88,6 @@ impl Tracker {
     }
 
     fn remember(&mut self, at: Gva, call: &Syscall) {
-        self.last_call = call.call;
         if self.open.len() >= MOST_OPEN_CALLS {
             let oldest_kept = call.call - MOST_OPEN_CALLS as u64 / 2;
             self.open.retain(|_, open| open.call >= oldest_kept);
