@@ -6,13 +6,14 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
-use std::{env, io, thread};
+use std::{env, fs, io, thread};
 
 use hbp_core::{Error, ErrorKind, Result};
 use hbp_views::Journal;
+use rustix::process::{Pid, Signal, getppid, kill_process};
 
-use crate::KvmiOptions;
 use crate::connect::Route;
+use crate::{KvmiOptions, signals};
 
 /// Names the guest in a guard's environment.
 const GUARDED: &str = "HBP_GUARD_FOR";
@@ -21,11 +22,12 @@ const DISMISSED: &str = "dismissed";
 /// A dying process closes its files one by one, so it can seem alive for a moment.
 const PATIENCE: Duration = Duration::from_secs(5);
 const GLANCE: Duration = Duration::from_millis(20);
+const STOP_CHECK: Duration = Duration::from_millis(250);
 
 static WANTED: AtomicBool = AtomicBool::new(false);
 
 /// Makes every later attachment start a guard: a copy of this program that recovers the guest if
-/// this process dies, even by SIGKILL.
+/// this process dies, even by SIGKILL. It also makes SIGSTOP act as Ctrl-Z does.
 ///
 /// Call it first in `main`. In the guard it does that job and never returns.
 pub fn guard() {
@@ -56,6 +58,8 @@ fn keep_watch(guest: &str) -> Result<bool> {
     early
         .iter_mut()
         .try_for_each(|transport| transport.stand_by())?;
+    let monitor = getppid();
+    thread::Builder::new().spawn(move || monitor.map(mend_stop))?;
     writeln!(io::stdout(), "{READY}")?;
 
     let mut last_words = String::new();
@@ -71,6 +75,22 @@ fn keep_watch(guest: &str) -> Result<bool> {
             Err(_) if Instant::now() < deadline => thread::sleep(GLANCE),
             done => return done.map(|recovery| recovery.needed),
         }
+    }
+}
+
+/// SIGSTOP cannot be caught, and would leave vCPUs waiting. This turns it into a Ctrl-Z, at which
+/// the monitor detaches, dismisses this guard and stops again. A debugger's stop is left alone.
+fn mend_stop(monitor: Pid) {
+    // Its id could name another process once it is no longer our parent.
+    while getppid() == Some(monitor) {
+        let status = fs::read_to_string(format!("/proc/{}/status", monitor.as_raw_nonzero()));
+        let status = status.unwrap_or_default();
+        if status.contains("\nState:\tT") && signals::catches_ctrl_z(&status) {
+            let _ = kill_process(monitor, Signal::CONT);
+            let _ = kill_process(monitor, Signal::TSTP);
+            return;
+        }
+        thread::sleep(STOP_CHECK);
     }
 }
 

@@ -60,13 +60,19 @@ pub(crate) fn register(link: &Arc<Link>, action: OnSignal) -> Result<()> {
 /// The signals that this process catches or ignores, as a mask.
 fn taken_signals() -> u64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let masks = status.lines().filter_map(|line| {
-        line.strip_prefix("SigCgt:")
-            .or(line.strip_prefix("SigIgn:"))
-    });
-    masks
-        .filter_map(|mask| u64::from_str_radix(mask.trim(), 16).ok())
-        .fold(0, |all, mask| all | mask)
+    mask(&status, "SigCgt:") | mask(&status, "SigIgn:")
+}
+
+/// Whether the process that has this `/proc/PID/status` handles SIGTSTP.
+pub(crate) fn catches_ctrl_z(status: &str) -> bool {
+    mask(status, "SigCgt:") >> (SIGTSTP - 1) & 1 == 1
+}
+
+fn mask(status: &str, label: &str) -> u64 {
+    let digits = status.lines().find_map(|line| line.strip_prefix(label));
+    digits.map_or(0, |digits| {
+        u64::from_str_radix(digits.trim(), 16).unwrap_or(0)
+    })
 }
 
 /// A signal that comes meanwhile waits its turn, so nothing cuts a detach short.
@@ -77,7 +83,8 @@ fn react(signal: i32) {
         .iter()
         .flatten()
         .filter_map(|(link, action)| Some((link.upgrade()?, *action)));
-    let links: Vec<_> = alive.collect();
+    // One that has ended must not go on swallowing signals.
+    let links: Vec<_> = alive.filter(|(link, _)| link.end().is_none()).collect();
     if STOPPING.contains(&signal) {
         let (left, all_left) = mpsc::channel::<()>();
         let suspend = |(link, _): &(Arc<Link>, OnSignal)| {

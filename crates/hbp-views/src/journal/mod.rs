@@ -68,6 +68,10 @@ impl Journal {
             parse(&text, guest).map_err(|error| error.context(path.display()))?;
         // New records must not follow a torn one.
         file.set_len(whole as u64).map_err(failed)?;
+        let unended = text[..whole].last().is_some_and(|&byte| byte != b'\n');
+        if unended {
+            (&file).write_all(b"\n").map_err(failed)?;
+        }
         let header = Header {
             format: FORMAT.into(),
             version: VERSION,
@@ -78,7 +82,7 @@ impl Journal {
             file,
             path,
             header,
-            length: whole as u64,
+            length: whole as u64 + u64::from(unended),
             rewrite_at: REWRITE_FROM,
         };
         Ok(Self {
@@ -194,13 +198,14 @@ fn parse(text: &[u8], guest: &GuestInfo) -> Result<(Changes, usize)> {
             move_it,
         );
     }
-    let mut lines = text
-        .split_inclusive(|&byte| byte == b'\n')
-        .take_while(|line| line.ends_with(b"\n"));
-    let Some(first) = lines.next() else {
-        return Ok((Changes::default(), 0));
-    };
-    match serde_json::from_slice::<Header>(first) {
+    let mut lines = text.split_inclusive(|&byte| byte == b'\n');
+    let first = lines.next().unwrap_or_default();
+    // The cure for damage is an editor, and some begin a file with a byte order mark.
+    let header = first.strip_prefix("\u{feff}".as_bytes()).unwrap_or(first);
+    match serde_json::from_slice::<Header>(header) {
+        Err(error) if error.is_eof() && first.len() == text.len() => {
+            return Ok((Changes::default(), 0));
+        }
         Ok(header) if header.format == FORMAT && header.version != VERSION => {
             let cause = format!(
                 "the journal has format version {}, and this hbp reads {VERSION}",

@@ -36,10 +36,10 @@ fn version_1_opens_whole() {
 #[test]
 fn a_torn_journal_is_used_as_far_as_it_is_whole() {
     for cut in 0..VERSION_1.len() {
-        let whole = VERSION_1[..cut]
+        let whole = VERSION_1[..=cut]
             .iter()
             .rposition(|&byte| byte == b'\n')
-            .map_or(0, |end| end + 1);
+            .map_or(0, |end| cut.min(end + 1));
         let parsed = |text| parse(text, &guest("boot-a")).unwrap();
         assert_eq!(
             parsed(&VERSION_1[..cut]),

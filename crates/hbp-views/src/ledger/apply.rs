@@ -56,11 +56,25 @@ impl Ledger {
 
     /// No vCPU may write the frames meanwhile: they are stopped, or the guards are up.
     fn apply(&mut self, frames: &[Gfn]) -> Result<()> {
-        for &gfn in frames {
-            self.apply_bytes(gfn)?;
-            self.apply_remaps(gfn)?;
+        frames
+            .iter()
+            .try_for_each(|&gfn| self.apply_bytes(gfn).and_then(|()| self.apply_remaps(gfn)))
+            .and_then(|()| self.set_rights(frames, false))
+            .inspect_err(|_| self.unmap_unguarded_shadows(frames))
+    }
+
+    /// The guest may run before the next commit, and must neither read nor write a shadow.
+    fn unmap_unguarded_shadows(&mut self, frames: &[Gfn]) {
+        for gfn in frames {
+            let Some(frame) = self.frames.get_mut(gfn) else {
+                continue;
+            };
+            for (index, &view) in self.views.iter().enumerate() {
+                if frame.remapped[index] && frame.rights[index].is_none() {
+                    frame.remapped[index] = self.transport.remap(view, *gfn, None).is_err();
+                }
+            }
         }
-        self.set_rights(frames, false)
     }
 
     fn apply_remaps(&mut self, gfn: Gfn) -> Result<()> {

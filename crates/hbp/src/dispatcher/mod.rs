@@ -24,7 +24,7 @@ use crate::{End, Hit};
 pub(crate) use link::Link;
 pub(crate) use parked::Ticket;
 use parked::{Parked, Runtime};
-pub(crate) use sensor::{Handler, Sensor, SyncHandler};
+pub(crate) use sensor::{Handler, RecordSink, Sensor, SyncHandler};
 
 /// How often a guest without breakpoints is checked for its end.
 const IDLE_CHECK: Duration = Duration::from_millis(500);
@@ -53,6 +53,8 @@ struct Dispatcher {
     settings: Settings,
     sensors: FxHashMap<ProbeId, Box<Sensor>>,
     parked: Vec<Parked>,
+    /// The last stop's box. A stop is too large to move on each hit, and a hit allocates nothing.
+    spare: Option<Box<Stop>>,
     last_ticket: Ticket,
     runtime: Option<Runtime>,
 }
@@ -70,6 +72,7 @@ pub(crate) fn start(
         settings,
         sensors: FxHashMap::default(),
         parked: Vec::new(),
+        spare: None,
         last_ticket: Ticket::default(),
         runtime: None,
     };
@@ -95,7 +98,10 @@ impl Dispatcher {
                 link.with_engine(|engine| self.hand_back(engine, finished.take()))?;
                 link.with_engine(|engine| self.take_records(engine))?;
                 match command {
-                    Command::Detach | Command::Suspend { .. } => return Ok(command),
+                    Command::Detach | Command::Suspend { .. } => {
+                        link.with_engine(|engine| self.hand_back_finished(engine))?;
+                        return Ok(command);
+                    }
                     command => self.obey(command)?,
                 }
             }
@@ -114,7 +120,7 @@ impl Dispatcher {
 
     /// Lets the engine work, and waits for at most one event.
     #[inline]
-    fn next_stop(&mut self, engine: &mut Engine) -> Result<Option<Stop>> {
+    fn next_stop(&mut self, engine: &mut Engine) -> Result<Option<Box<Stop>>> {
         let timeout = match self.parked.is_empty() {
             true => None,
             false => self.release_parked(engine)?,
@@ -129,13 +135,7 @@ impl Dispatcher {
             self.take_records(engine)?;
             notice = engine.next_notice()?;
         }
-        Ok(notice.map(|notice| Stop {
-            registers: engine.registers(notice.vcpu).clone(),
-            convention: engine.convention(),
-            notice,
-            changed: false,
-            denied: false,
-        }))
+        Ok(notice.map(|notice| self.stop_for(engine, notice)))
     }
 
     /// Tells the user of the engine's news. Returns whether there were any.

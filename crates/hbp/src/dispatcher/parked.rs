@@ -27,7 +27,7 @@ impl Ticket {
 }
 
 pub(super) struct Parked {
-    stop: Stop,
+    stop: Box<Stop>,
     wait: Wait,
 }
 
@@ -70,11 +70,11 @@ impl Runtime {
 }
 
 impl Dispatcher {
-    pub(super) fn park(&mut self, stop: Stop, wait: Wait) {
+    pub(super) fn park(&mut self, stop: Box<Stop>, wait: Wait) {
         self.parked.push(Parked { stop, wait });
     }
 
-    pub(super) fn spawn(&mut self, ticket: Ticket, stop: Stop, future: Pending) -> Result<()> {
+    pub(super) fn spawn(&mut self, ticket: Ticket, stop: Box<Stop>, future: Pending) -> Result<()> {
         let runtime = match &mut self.runtime {
             Some(runtime) => runtime,
             none => none.insert(Runtime::start()?),
@@ -111,7 +111,7 @@ impl Dispatcher {
         let Some(index) = self.position(ticket) else {
             return Ok(());
         };
-        let (link, stop) = (&*self.link, &mut self.parked[index].stop);
+        let (link, stop) = (&*self.link, &mut *self.parked[index].stop);
         link.with_engine(|engine| {
             engine.refresh();
             Ok(())
@@ -137,6 +137,14 @@ impl Dispatcher {
         }
     }
 
+    /// Before hbp leaves, what finished handlers have changed or denied has to take effect.
+    pub(super) fn hand_back_finished(&mut self, engine: &mut Engine) -> Result<()> {
+        std::mem::take(&mut self.parked)
+            .into_iter()
+            .filter(|parked| !matches!(parked.wait, Wait::Handler { .. }))
+            .try_for_each(|parked| self.hand_back(engine, Some(parked.stop)))
+    }
+
     /// Lets those vCPUs go on that have waited enough. Returns how long the others may wait.
     pub(super) fn release_parked(&mut self, engine: &mut Engine) -> Result<Option<Duration>> {
         let (now, mut timeout) = (Instant::now(), None::<Duration>);
@@ -158,6 +166,11 @@ impl Dispatcher {
                         sensor.outlet.fail(parked.stop.blame(
                             late.cure("do slow work after the hit, or set a longer deadline"),
                         ));
+                        false
+                    }
+                    // Its breakpoint was removed while it was halfway.
+                    (Wait::Handler { .. }, None) => {
+                        parked.stop.changed = false;
                         false
                     }
                     _ => false,

@@ -35,7 +35,8 @@ impl Dispatcher {
     /// Returns when asked to detach.
     fn serve_all(&mut self, attached: &mut Option<oneshot::Sender<()>>) -> Result<()> {
         let mut away_since = None::<Instant>;
-        while self.connect()? {
+        let mut resuming = false;
+        while self.connect(std::mem::take(&mut resuming))? {
             let _ = attached.take().map(|attached| attached.send(()));
             let served = self.arm_again().and_then(|()| {
                 let gap = away_since.take().map(|since| since.elapsed());
@@ -50,10 +51,15 @@ impl Dispatcher {
                     self.link.leave(false)?;
                     drop(left);
                     let _ = resumed.recv();
+                    resuming = true;
                 }
                 Err(error) if error.kind() == ErrorKind::GuestGone && self.settings.reattach => {
                     let why = self.leave_after(error);
                     self.link.publish(News::Gone { why });
+                    // Symbols have to wait for the next boot's kernel.
+                    let mut sensors = self.sensors.values();
+                    self.settings.find_kernel |=
+                        sensors.any(|sensor| sensor.request.outlives_boot());
                 }
                 served => return served.map(drop),
             }
@@ -74,11 +80,12 @@ impl Dispatcher {
         end_by(left.err().unwrap_or(error))
     }
 
-    /// Returns false if asked to detach while it waited for the guest.
-    fn connect(&mut self) -> Result<bool> {
+    /// Returns false if asked to detach while it waited for the guest. When `resuming` after a
+    /// Ctrl-Z the guest should be there, so requests wait for it rather than fail.
+    fn connect(&mut self, mut resuming: bool) -> Result<bool> {
         let awaited = self.settings.reattach;
         let engine = loop {
-            if !self.obey_while_away() {
+            if !std::mem::take(&mut resuming) && !self.obey_while_away() {
                 return Ok(false);
             }
             match self
@@ -110,7 +117,8 @@ impl Dispatcher {
             _ => None,
         };
         self.link.install(engine, guard);
-        Ok(true)
+        // Whoever asked before this saw nothing to wait for, and may be ending the process.
+        Ok(!self.link.is_asked_to_detach())
     }
 
     /// Returns false if asked to detach.

@@ -144,11 +144,7 @@ impl Engine {
 
     pub(super) fn emulate_watched(&mut self, id: VcpuId) -> Result<()> {
         let vcpu = &mut self.vcpus[id.index()];
-        if vcpu.access_denied && !vcpu.was_moved() {
-            let length = vcpu.fetched.as_ref().map_or(0, |fetched| fetched.length());
-            vcpu.event.registers.rip = vcpu.trapped_at.wrapping_add(length as u64);
-            vcpu.changed = true;
-        }
+        vcpu.skip_denied_store();
         if vcpu.was_moved() {
             self.run(id)
         } else if vcpu.changed {

@@ -93,6 +93,7 @@ impl Engine {
             }
             for id in (0..self.info.vcpus).map(VcpuId) {
                 if self.vcpus[id.index()].state != State::Running {
+                    self.vcpus[id.index()].skip_denied_store();
                     self.answer(id, Action::Run, View::Armed)?;
                 }
             }

@@ -116,7 +116,9 @@ impl Engine {
         if refusal.kind() == ErrorKind::GuestGone {
             return Err(refusal);
         }
-        self.remove(id).map(|()| Err(refusal))
+        self.remove(id)?;
+        // The call that failed may have been the one that ends a pause.
+        self.ledger.restore_pause().map(|()| Err(refusal))
     }
 
     fn arm(&mut self, id: ProbeId, request: &Arc<Request>) -> Result<()> {

@@ -7,6 +7,7 @@ use hbp_views::View;
 
 use super::decoded::Fetched;
 use super::notice::Due;
+use super::retries::Attempt;
 use super::step::Step;
 
 /// What happens to a vCPU next, once everything that is due has been announced.
@@ -48,6 +49,8 @@ pub(super) struct Vcpu {
     pub fetched: Option<Fetched>,
     pub step: Step,
     pub stepping_on: bool,
+    /// The int3 that its last reply handed back to the guest.
+    pub reinjected: Option<Attempt>,
     /// How many steps have followed each other with interrupts kept out.
     pub chained: u32,
     pub earlier_reads: u32,
@@ -80,6 +83,15 @@ impl Vcpu {
     #[inline]
     pub(super) fn was_moved(&self) -> bool {
         self.event.registers.rip != self.trapped_at
+    }
+
+    /// Moves it past a store that it waits at, if a handler has denied that.
+    pub(super) fn skip_denied_store(&mut self) {
+        if self.state == State::Emulating && self.access_denied && !self.was_moved() {
+            let length = self.fetched.as_ref().map_or(0, |fetched| fetched.length());
+            self.event.registers.rip = self.trapped_at.wrapping_add(length as u64);
+            self.changed = true;
+        }
     }
 
     pub(super) fn set_registers(&mut self, new: &Registers) {
