@@ -64,8 +64,8 @@ pub struct Reply<'a> {
     pub registers: Option<&'a Registers>,
 }
 
-/// How a vCPU goes on. Every action but [`Step`](Self::Step) turns ordinary stepping off: the
-/// transport tracks its state.
+/// How a vCPU goes on. Every action that does not [step](Self::steps) turns ordinary stepping off:
+/// the transport tracks its state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Action {
@@ -85,12 +85,35 @@ pub enum Action {
         /// The length that the event reported.
         length: u8,
     },
+    /// The same, and report [`EventKind::Stepped`] at the guest's handler. Xen forgets an int3 whose
+    /// delivery meets a guard, so that delivery has to be stepped with the guard down.
+    ReinjectAndStep {
+        /// The length that the event reported.
+        length: u8,
+    },
     /// Answers a breakpoint: emulate these bytes in place of those at RIP.
     EmulateInstruction([u8; 16]),
     /// Answers a violation: emulate the instruction, whose one load gets this data.
     EmulateLoad(LoadData),
     /// Answers a violation: emulate the instruction on the real frames, whatever their rights.
     EmulateAccess,
+}
+
+impl Action {
+    /// Whether ordinary stepping is on after it.
+    #[inline]
+    pub fn steps(&self) -> bool {
+        matches!(self, Self::Step | Self::ReinjectAndStep { .. })
+    }
+
+    /// The length of the int3 that it delivers to the guest, if it does.
+    #[inline]
+    pub fn reinjects(&self) -> Option<u8> {
+        match *self {
+            Self::Reinject { length } | Self::ReinjectAndStep { length } => Some(length),
+            _ => None,
+        }
+    }
 }
 
 /// The value for one emulated load.

@@ -165,15 +165,15 @@ impl Kernel<'_> {
         let vcpu = &mut self.vcpus[id.index()];
         let registers = vcpu.next_registers.take();
         let reply = Reply {
-            action: if action == Action::Run && vcpu.stepping {
-                Action::Step
-            } else {
-                action
+            action: match action {
+                Action::Run if vcpu.stepping => Action::Step,
+                Action::Reinject { length } if vcpu.stepping => Action::ReinjectAndStep { length },
+                _ => action,
             },
             view: vcpu.next_view.take(),
             registers: registers.as_ref(),
         };
-        vcpu.told_to_step = reply.action == Action::Step;
+        vcpu.told_to_step = reply.action.steps();
         Ok(self.guest.reply(id, &reply)?)
     }
 

@@ -140,7 +140,7 @@ impl Vcpus {
         if let Some(view) = reply.view {
             link.post(Command::SetView(id, view));
         }
-        self.set_stepping(link, id, reply.action == Action::Step);
+        self.set_stepping(link, id, reply.action.steps());
         self.all[id.index()].unsettled = reply.registers.is_some()
             || verdict != Verdict::Resume
             || matches!(ticket.cause, Cause::Cr3 { .. });
@@ -233,7 +233,7 @@ impl Vcpus {
 fn verdict(cause: Cause, action: Action) -> Result<Verdict> {
     match (cause, action) {
         (_, Action::Run | Action::Step) => Ok(Verdict::Resume),
-        (Cause::Breakpoint { .. }, Action::Reinject { .. }) => Ok(Verdict::Reinject),
+        (Cause::Breakpoint { .. }, _) if action.reinjects().is_some() => Ok(Verdict::Reinject),
         (Cause::Violation(_), Action::EmulateAccess) => Ok(Verdict::Emulate(None)),
         (Cause::Violation(_), Action::EmulateLoad(load)) if (1..=8).contains(&load.length) => {
             Ok(Verdict::Emulate(Some(load)))

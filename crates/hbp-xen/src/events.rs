@@ -3,7 +3,7 @@
 use std::hint;
 use std::time::{Duration, Instant};
 
-use hbp_core::{Action, Error, ErrorKind, Event, Reply, Result, VcpuId, ViewId};
+use hbp_core::{Error, ErrorKind, Event, Reply, Result, VcpuId, ViewId};
 
 use crate::fast_path::Recorder;
 use crate::ring::SLOTS;
@@ -108,7 +108,7 @@ impl Xen {
             self.checked(self.control.stop_stepping(id))?;
             self.vcpus[id.index()].stepping_was_reset();
         }
-        if let Action::Reinject { length } = reply.action {
+        if let Some(length) = reply.action.reinjects() {
             self.checked(self.control.inject_breakpoint(id, length))?;
         }
         self.vcpus[id.index()].answered(reply);

@@ -66,7 +66,7 @@ impl Vcpu {
     /// ordinary step: Xen would end that one silently too.
     #[inline]
     pub(crate) fn stepping_for(&self, reply: &Reply<'_>) -> Stepping {
-        let step = reply.action == Action::Step;
+        let step = reply.action.steps();
         let reset = match reply.action {
             Action::FastStep { .. } => self.stepping,
             _ => self.fast.is_some() && (step || reply.view.is_some()),
@@ -83,7 +83,7 @@ impl Vcpu {
 
     #[inline]
     pub(crate) fn answered(&mut self, reply: &Reply<'_>) {
-        self.stepping = reply.action == Action::Step;
+        self.stepping = reply.action.steps();
         if let Action::FastStep { then } = reply.action {
             let proof = (reply.view.unwrap_or(self.view) != then).then_some(then);
             let from = reply.registers.map_or(self.rip, |registers| registers.rip);
@@ -91,7 +91,7 @@ impl Vcpu {
         }
         self.owed = match (self.fast, reply.action) {
             (Some(fast), _) => Some(fast.proof.map_or(Owed::Nothing, Owed::View)),
-            (_, Action::Step) => Some(Owed::Nothing),
+            _ if self.stepping => Some(Owed::Nothing),
             (_, Action::Run | Action::Reinject { .. }) => reply.registers.map(|_| Owed::Move),
             _ => Some(Owed::Move),
         };

@@ -39,7 +39,9 @@ impl Echo {
             Action::EmulateInstruction(_) | Action::EmulateLoad(_) if reply.registers.is_some() => {
                 Some("registers and emulation data take the same room")
             }
-            Action::Reinject { .. } | Action::EmulateInstruction(_) => {
+            Action::Reinject { .. }
+            | Action::ReinjectAndStep { .. }
+            | Action::EmulateInstruction(_) => {
                 (!breakpoint).then_some("only a breakpoint can be answered so")
             }
             Action::EmulateLoad(load) if load.length > 8 => Some("a load has at most 8 bytes"),

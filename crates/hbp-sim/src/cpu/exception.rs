@@ -48,6 +48,11 @@ impl Exception {
         }
     }
 
+    /// Whether an `int3` or an `int` raised it.
+    pub(super) fn is_software(self) -> bool {
+        self.skip.is_some_and(|length| length > 0)
+    }
+
     /// Pushes the frame and enters the handler, or changes no register. There is no TSS: user mode
     /// is left for `kernel_stack`.
     pub(super) fn deliver(

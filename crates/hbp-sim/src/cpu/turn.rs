@@ -143,7 +143,13 @@ impl State {
                 vcpu.exception = None;
                 self.end_step(index);
             }
-            Err(Exit::Violation(violation)) => self.report(index, violation),
+            Err(Exit::Violation(violation)) => {
+                // Xen leaves it to the instruction to raise it again. KVM keeps it pending.
+                if exception.is_software() && self.settings.capabilities.fast_step {
+                    vcpu.exception = None;
+                }
+                self.report(index, violation);
+            }
             Err(_) => {
                 let (vector, at) = (exception.vector, vcpu.registers.ip());
                 self.end_job(index, Err(Failure::Exception { vector, at }));

@@ -100,7 +100,7 @@ impl State {
             return Err(self.misuse(format!("vCPU {id} was answered with {flaw}")));
         }
         vcpu.stepping = match (reply.action, vcpu.stepping) {
-            (Action::Step, _) => Stepping::On,
+            _ if reply.action.steps() => Stepping::On,
             (Action::FastStep { then }, _) => Stepping::Fast { then },
             // A fast step that an event interrupted goes on, unless the vCPU is sent elsewhere.
             (_, fast @ Stepping::Fast { .. }) if reply.view.is_none() => fast,
@@ -117,7 +117,7 @@ impl State {
                 .registers
                 .map(|new| Postponed::Registers(Box::new(new.clone()))),
         };
-        if let Action::Reinject { length } = reply.action {
+        if let Some(length) = reply.action.reinjects() {
             vcpu.reinjected = Some(length);
         }
         vcpu.view = reply.view.unwrap_or(vcpu.view);
@@ -184,7 +184,11 @@ fn flaw(event: EventKind, stepping: Stepping, reply: &Reply<'_>) -> Option<&'sta
         Action::EmulateAccess if reply.registers.is_some() => {
             "both registers and an access to emulate"
         }
-        Action::EmulateInstruction(_) | Action::Reinject { .. } if !breakpoint => {
+        Action::EmulateInstruction(_)
+        | Action::Reinject { .. }
+        | Action::ReinjectAndStep { .. }
+            if !breakpoint =>
+        {
             "what only answers a breakpoint"
         }
         Action::EmulateLoad(_) | Action::EmulateAccess if !violation => {

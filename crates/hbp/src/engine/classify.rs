@@ -40,9 +40,15 @@ impl Engine {
                 View::Armed
             };
         }
+        let reinjected = vcpu.reinjected.take();
         match vcpu.event.kind {
             EventKind::Breakpoint { frame, length } => self.breakpoint(id, frame, length),
-            EventKind::Violation(violation) => self.violation(id, view, violation),
+            EventKind::Violation(violation) => {
+                let registers = &vcpu.event.registers;
+                let delivering = reinjected.is_some_and(|int3| int3 == Attempt::of(registers))
+                    && violation.gva != Some(registers.ip());
+                self.violation(id, view, violation, delivering)
+            }
             EventKind::RootSwitch { new } => {
                 self.choose_home(id, new)?;
                 self.run(id)
@@ -75,7 +81,14 @@ impl Engine {
         }
     }
 
-    fn violation(&mut self, id: VcpuId, view: View, violation: Violation) -> Result<()> {
+    /// It is `delivering` if it comes from a reinjected int3, which has been announced already.
+    fn violation(
+        &mut self,
+        id: VcpuId,
+        view: View,
+        violation: Violation,
+        delivering: bool,
+    ) -> Result<()> {
         let frame = violation.gpa.frame();
         let fetch = violation.access.contains(Rights::EXECUTE);
         if self.ledger.is_exposed(frame) {
@@ -100,7 +113,7 @@ impl Engine {
             vcpu.code = Some(violation.gpa);
         }
         // Whatever executes this instruction now passes any trap on it unseen.
-        let on_site = self.locate(id)?.is_some_and(|at| self.enter(id, at));
+        let on_site = delivering || self.locate(id)?.is_some_and(|at| self.enter(id, at));
         if fetch {
             self.vcpus[id.index()].state = State::Passing;
             Ok(())

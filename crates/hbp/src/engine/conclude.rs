@@ -1,6 +1,7 @@
 //! The end of a step: what it did, who is told, and how the vCPU goes on.
 
-use hbp_core::{AddressSpace, EventKind, GuestMemory, Gva, Result, VcpuId};
+use hbp_core::{Action, AddressSpace, EventKind, GuestMemory, Gva, Result, VcpuId};
+use hbp_views::View;
 
 use super::notice::Due;
 use super::retries::Attempt;
@@ -23,7 +24,12 @@ impl Engine {
                 self.step_over(id, Some(violation));
                 return Ok(());
             }
-            EventKind::Breakpoint { .. } if same_instruction => false,
+            EventKind::Breakpoint { length, .. } if same_instruction => {
+                if vcpu.step.open && self.instruction(id)?.is_some_and(|own| own.is_breakpoint()) {
+                    return self.answer(id, Action::ReinjectAndStep { length }, View::Open);
+                }
+                false
+            }
             EventKind::RootSwitch { .. } => true,
             _ => !self.was_interrupted(id)?,
         };
@@ -42,6 +48,10 @@ impl Engine {
         let next = before.rip.wrapping_add(vcpu.step.length as u64);
         if registers.rip == next || registers.rsp.abs_diff(before.rsp) <= LARGEST_PUSH {
             return Ok(false);
+        }
+        // The frame may lie on a page that we keep a copy of.
+        for &frame in &vcpu.step.written {
+            self.ledger.absorb(frame)?;
         }
         // An exception frame: an error code perhaps, then RIP, CS, RFLAGS and RSP.
         let (space, top) = (AddressSpace::of(registers), Gva(registers.rsp));
@@ -103,7 +113,7 @@ impl Engine {
             if vcpu.counted {
                 self.retries.expect(Attempt::of(registers));
             }
-        } else if may_chain && self.no_execute_claims > 0 && self.chain(id)? {
+        } else if may_chain && !step.debugged && self.chain(id)? {
             return Ok(());
         }
         self.run(id)
@@ -111,7 +121,8 @@ impl Engine {
 
     /// On a page that may not execute, running on would only bring the vCPU back.
     fn chain(&mut self, id: VcpuId) -> Result<bool> {
-        if !self.on_unexecutable_page(id)?
+        if self.no_execute_claims == 0 && self.info.capabilities.execute_only
+            || !self.on_unexecutable_page(id)?
             || self.instruction(id)?.is_none_or(|next| next.leaves_guest())
         {
             return Ok(false);

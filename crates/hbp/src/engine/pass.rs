@@ -30,8 +30,14 @@ impl Engine {
             return Ok(());
         };
         let trapped = matches!(vcpu.event.kind, EventKind::Breakpoint { .. });
+        // Our int3 over the guest's longer `int 3` is stepped first, which reports the true length.
+        let own = |length: u8| {
+            let found = fetched.instruction.filter(|found| found.is_breakpoint());
+            fetched.bytes[0] == INT3
+                || found.is_some_and(|found| found.length() == usize::from(length))
+        };
         if let EventKind::Breakpoint { length, .. } = vcpu.event.kind
-            && fetched.bytes[0] == INT3
+            && own(length)
         {
             return self.answer(id, Action::Reinject { length }, vcpu.home);
         }

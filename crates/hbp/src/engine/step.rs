@@ -12,7 +12,7 @@ use super::Engine;
 use super::access::explains;
 use super::anchors::AnchorId;
 use super::retries::Attempt;
-use super::touches::Touch;
+use super::touches::{Touch, needs_real_cpu};
 use super::vcpu::State;
 use crate::Access;
 
@@ -29,6 +29,8 @@ pub(super) struct Step {
     pub attempt: Attempt,
     pub length: usize,
     pub repeats: bool,
+    /// Whether it may leave a debug exception pending, which must come before the next instruction.
+    pub debugged: bool,
     /// Whether it needs the open view.
     pub open: bool,
     /// Whether the instruction ran to its end.
@@ -105,6 +107,7 @@ impl Engine {
             step.attempt = Attempt::of(&vcpu.event.registers);
             step.length = instruction.map_or(0, |found| found.length());
             step.repeats = instruction.is_some_and(|found| found.repeats());
+            step.debugged = needs_real_cpu(&vcpu.event.registers);
             (step.open, step.widenings) = (false, 0);
             stays_home &= self.plan_fetch(id) && self.allows(View::Armed, &touches);
             for touch in &touches.list {
