@@ -31,6 +31,8 @@ pub enum Cover {
     Shadow,
     /// In either.
     Anywhere,
+    /// In a shadow frame if the strategy and the guest allow, and else in place.
+    PreferShadow,
 }
 
 /// A read of a trapped page.
@@ -184,7 +186,7 @@ impl Hiding for Auto {
     }
 
     fn cover(&self, _: &GuestInfo) -> Result<Cover> {
-        Ok(Cover::Anywhere)
+        Ok(Cover::PreferShadow)
     }
 
     fn answer(&self, vcpu: &mut dyn Stopped, read: &Read) -> Answer {

@@ -80,7 +80,10 @@ impl Mechanism {
 
 fn agree(trap: Trap, cover: Cover) -> Option<Trap> {
     match (trap, cover) {
-        (Trap::NoExecute, _) | (_, Cover::Nothing | Cover::Anywhere) => Some(trap),
+        (Trap::PreferInPlace, Cover::PreferShadow) => Some(Trap::PreferShadow),
+        (Trap::NoExecute, _) | (_, Cover::Nothing | Cover::Anywhere | Cover::PreferShadow) => {
+            Some(trap)
+        }
         (Trap::InPlace, Cover::Shadow) | (Trap::Shadow, Cover::InPlace) => None,
         (_, Cover::Shadow) => Some(Trap::Shadow),
         (_, Cover::InPlace) => Some(Trap::InPlace),
