@@ -1,0 +1,176 @@
+// A PVH kernel, as a whole ELF file, that calls what `hbp::testing` puts in its memory. That module
+// knows the addresses here. Virtual and physical addresses are equal.
+
+.pushsection .rodata.hbp_test_guest, "a"
+.balign 16
+.globl HBP_TEST_GUEST
+HBP_TEST_GUEST:
+.set .Lload, 0x100000
+.set .Ltables, 0x101000 // One page for each level.
+.set .Lmailboxes, 0x105f80 // One page apart. Each vCPU's stack lies below its own.
+.set .Larena, 0x200000
+.set .Larena_pages, 6
+.set .Lcr0, 0x80000033
+.set .Lcr4, 0x220 // PAE and SSE.
+
+// Loads the address of a label.
+.macro test_guest_address label, register
+    mov $.Lload + \label - HBP_TEST_GUEST, \register
+.endm
+
+.macro test_guest_apic register, value
+    mov $0x800 + \register, %ecx
+    mov $\value, %eax
+    wrmsr
+.endm
+
+    .ascii "\177ELF\1\1\1"
+    .org 16
+    .short 2, 3 // An executable for the 386.
+    .long 1, .Lload, .Lsegments - HBP_TEST_GUEST, 0, 0
+    .short 52, 32, 2, 0, 0, 0
+.Lsegments:
+    .long 1, 0, .Lload, .Lload, 0x1000, 0x7000, 7, 16
+    .long 4, .Lentry_note - HBP_TEST_GUEST, 0, 0, 20, 20, 4, 4
+.Lentry_note:
+    .long 4, 4, 18, 0x6e6558, .Lload + .Lboot - HBP_TEST_GUEST
+
+.code32
+.Lboot:
+    // The first 2 MiB are one page. The arena has small ones, so that one can be taken away.
+    movl $.Ltables + 0x1023, .Ltables
+    movl $.Ltables + 0x2023, .Ltables + 0x1000
+    movl $0xe3, .Ltables + 0x2000
+    movl $.Ltables + 0x3023, .Ltables + 0x2008
+    .set .Lpage, 0
+    .rept .Larena_pages
+    movl $.Larena + 0x1000 * .Lpage + 0x63, .Ltables + 0x3000 + 8 * .Lpage
+    .set .Lpage, .Lpage + 1
+    .endr
+    mov $.Ltables, %ebx
+    mov %ebx, %cr3
+    mov $.Lcr4, %ebx
+    mov %ebx, %cr4
+    mov $0xc0000080, %ecx
+    rdmsr
+    bts $8, %eax
+    wrmsr
+    mov $.Lcr0, %ebx
+    mov %ebx, %cr0
+    test_guest_address .Lgdt_register, %ebx
+    lgdt (%ebx)
+    ljmp $8, $.Lload + .Lfirst_vcpu - HBP_TEST_GUEST
+
+.code64
+.Lfirst_vcpu:
+    // VCPUOP_initialise and VCPUOP_up, which fail if there is no second vCPU.
+    .irp command, 0, 1
+    mov $24, %eax
+    mov $\command, %edi
+    mov $1, %esi
+    test_guest_address .Lsecond_vcpu, %edx
+    vmcall
+    .endr
+    mov $.Lmailboxes, %esp
+.Lany_vcpu:
+    mov %rsp, %r15
+    lgdt .Lgdt_register(%rip)
+    lidt .Lidt_register(%rip)
+    // Loads CS and SS, and enables interrupts.
+    push $0
+    push %r15
+    push $0x202
+    push $8
+    test_guest_address .Lstart_timer, %eax
+    push %rax
+    iretq
+.Lstart_timer:
+    mov $0x1b, %ecx
+    rdmsr
+    or $3 << 10, %eax
+    wrmsr
+    test_guest_apic 0x0f, 0x1ff
+    test_guest_apic 0x3e, 11
+    test_guest_apic 0x32, 0x20000 + 32
+    test_guest_apic 0x38, 200000 // 2 ms.
+    movabs $0x3174736574706268, %rax // "hbptest1"
+    mov %rax, (%r15)
+
+// R15 is the mailbox: greeting, busy, routine, three arguments, result, exception.
+.Lidle:
+    sti
+    hlt
+    cmpb $0, 8(%r15)
+    je .Lidle
+    mov 24(%r15), %rdi
+    mov 32(%r15), %rsi
+    mov 40(%r15), %rdx
+    call *16(%r15)
+    xor %ecx, %ecx
+.Lanswer:
+    mov %rax, 48(%r15)
+    mov %rcx, 56(%r15)
+    movb $0, 8(%r15)
+    mov %r15, %rsp
+    jmp .Lidle
+
+.Ltimer:
+    .irp register, %rax, %rcx, %rdx
+    push \register
+    .endr
+    xor %edx, %edx
+    test_guest_apic 0x0b, 0
+    .irp register, %rdx, %rcx, %rax
+    pop \register
+    .endr
+    iretq
+
+// An exception that the suite has no handler for ends the call.
+.balign 8
+.Lstubs:
+    .set .Lvector, 0
+    .rept 32
+    mov $.Lvector + 1, %cl
+    jmp .Lunexpected
+    .balign 8
+    .set .Lvector, .Lvector + 1
+    .endr
+.Lunexpected:
+    movzbl %cl, %ecx
+    // A frame ends on 16 bytes, so this skips any error code.
+    or $8, %rsp
+    pop %rax
+    jmp .Lanswer
+
+.balign 16
+.Lidt:
+    .set .Lvector, 0
+    .rept 33
+    .if .Lvector == 1 || .Lvector == 3
+    .short 0, 8, 0x8e00, .Larena >> 16
+    .elseif .Lvector == 14
+    .short 0x40, 8, 0x8e00, .Larena >> 16
+    .elseif .Lvector == 32
+    .short .Ltimer - HBP_TEST_GUEST, 8, 0x8e00, .Lload >> 16
+    .else
+    .short .Lstubs - HBP_TEST_GUEST + 8 * .Lvector, 8, 0x8e00, .Lload >> 16
+    .endif
+    .quad 0
+    .set .Lvector, .Lvector + 1
+    .endr
+.Lgdt:
+    .quad 0, 0x00209b0000000000
+.Lgdt_register:
+    .short 15
+    .quad .Lload + .Lgdt - HBP_TEST_GUEST
+.Lidt_register:
+    .short .Lgdt - .Lidt - 1
+    .quad .Lload + .Lidt - HBP_TEST_GUEST
+
+// Xen's vcpu_hvm_context, for long mode.
+.balign 8
+.Lsecond_vcpu:
+    .quad 1, 0, 0, 0, 0, .Lmailboxes + 0x1000, 0, 0, 0
+    .quad .Lload + .Lany_vcpu - HBP_TEST_GUEST, 2, .Lcr0, .Ltables, .Lcr4, 0x500
+.org 0x1000
+.popsection

@@ -1,0 +1,80 @@
+//! The cases. Each is run once unmonitored, and then once for each pair.
+
+mod handlers;
+mod instructions;
+mod reads;
+mod sharing;
+mod vcpus;
+mod writes;
+
+use hbp_core::Result;
+
+use super::trial::Trial;
+
+pub(super) struct Case {
+    pub name: &'static str,
+    pub run: fn(&mut Trial<'_>) -> Result<()>,
+    /// Whether it is one of the few that a brief check runs.
+    pub brief: bool,
+    /// Whether it reads a site, which only a pair that hides can pass.
+    pub reads: bool,
+    pub vcpus: u16,
+}
+
+impl Case {
+    const fn new(name: &'static str, run: fn(&mut Trial<'_>) -> Result<()>) -> Self {
+        Self {
+            name,
+            run,
+            brief: false,
+            reads: false,
+            vcpus: 1,
+        }
+    }
+
+    const fn brief(mut self) -> Self {
+        self.brief = true;
+        self
+    }
+
+    const fn reads(mut self) -> Self {
+        self.reads = true;
+        self
+    }
+
+    const fn two_vcpus(mut self) -> Self {
+        self.vcpus = 2;
+        self
+    }
+}
+
+macro_rules! case {
+    ($function:path) => {
+        Case::new(stringify!($function), $function)
+    };
+}
+
+pub(super) const CASES: &[Case] = &[
+    case!(instructions::ordinary_ones_run_as_before),
+    case!(instructions::one_that_faults_repeats_or_halts_is_one_hit),
+    case!(instructions::the_guests_own_traps_reach_it),
+    case!(instructions::one_may_cross_pages),
+    case!(handlers::an_interrupted_instruction_is_one_hit),
+    case!(handlers::changed_registers_take_effect),
+    case!(reads::every_kind_sees_the_original).reads(),
+    case!(reads::trapped_code_reads_itself).reads().brief(),
+    case!(writes::new_code_runs),
+    case!(writes::trapped_code_patches_itself).brief(),
+    case!(writes::a_site_inside_an_instruction_rests),
+    case!(writes::an_exception_frame_lands_on_a_trapped_page),
+    case!(writes::a_frame_is_reused_after_removal),
+    case!(sharing::owners_come_and_go_in_any_order),
+    case!(sharing::strategies_mix_or_are_refused),
+    case!(vcpus::each_call_is_one_hit).two_vcpus().brief(),
+    case!(vcpus::one_reads_while_the_other_hits)
+        .two_vcpus()
+        .reads()
+        .brief(),
+    case!(vcpus::one_writes_while_the_other_hits).two_vcpus(),
+    case!(vcpus::a_queued_hit_goes_with_its_breakpoint).two_vcpus(),
+];

@@ -1,0 +1,62 @@
+//! Counting a pair's round trips.
+
+use hbp_core::{Gva, PAGE_SIZE, Result};
+
+use super::arena::{Arena, CODE, LOAD, SCAN};
+use super::stage::Stage;
+use super::trial::{Pair, Probe, expect};
+use super::wait;
+
+/// A whole page is scanned only if this many loads cost fewer events than loads.
+const SHORT_SCAN: u64 = 6;
+
+/// How many events, each a round trip, a pair needs for the guest's simplest actions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Costs {
+    /// A call of a trapped `ret`.
+    pub hit: u64,
+    /// A call of seven NOPs that lead up to it.
+    pub stretch: u64,
+    /// What one load from its page adds between two hits.
+    pub read: u64,
+    /// What loading each byte of its page adds between two hits. `None` if every load costs.
+    pub scan: Option<u64>,
+}
+
+pub(super) fn count(stage: &Stage, pair: &Pair) -> Result<Costs> {
+    let mut arena = Arena::new(stage.lazy_entry);
+    let site = arena.put(CODE, "90 90 90 90 90 90 90 * c3 ; 7 nops; ret")[0];
+    let (load, scan) = (arena.helper(LOAD), arena.helper(SCAN));
+    stage.load(&arena.bytes)?;
+    let whole = (scan, [CODE.0, PAGE_SIZE as u64, 0]);
+    let unmonitored = stage.run(&[whole])?;
+
+    let builder = pair.breakpoint(stage, &[site]);
+    let mut probe = Probe(Some(wait(builder.capture(|hit| Ok(hit.address())))?));
+    let mut before = wait(stage.guest.stats()).events;
+    let mut through_hit = |entry: Gva| -> Result<u64> {
+        stage.run(&[(entry, [0; 3])])?;
+        probe.saw(&[site])?;
+        let now = wait(stage.guest.stats()).events;
+        Ok(now - std::mem::replace(&mut before, now))
+    };
+    let (stretch, hit) = (through_hit(CODE)?, through_hit(site)?);
+    stage.run(&[(load, [site.0, 0, 0])])?;
+    let read = through_hit(site)?.saturating_sub(hit);
+    stage.run(&[(scan, [CODE.0, SHORT_SCAN, 0])])?;
+    let mut scan = None;
+    if through_hit(site)? < hit + SHORT_SCAN {
+        let hash = stage.run(&[whole])?;
+        if pair.hides() {
+            expect("the page's hash", hash, unmonitored)?;
+        }
+        scan = Some(through_hit(site)?.saturating_sub(hit));
+    }
+    Ok(Costs {
+        hit,
+        stretch,
+        read,
+        scan,
+    })
+}

@@ -1,0 +1,86 @@
+//! Giving orders to `hbp-test-guest`, through a mailbox for each vCPU in its physical memory.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use hbp_core::{Error, ErrorKind, Gpa, Gva, Result};
+
+use super::stage::Order;
+use super::{failure, wait};
+use crate::{Guest, Location};
+
+/// Maps the arena.
+pub(super) const PAGE_TABLE: Gva = Gva(0x10_4000);
+/// How often the guest is interrupted, and looks for orders.
+pub(super) const TICK: Duration = Duration::from_millis(2);
+const PATIENCE: Duration = Duration::from_secs(2);
+const BOOT_TIME: Duration = Duration::from_secs(2);
+
+/// The last character is the version of this layout and the arena's.
+const GREETING: u64 = u64::from_le_bytes(*b"hbptest1");
+
+// A mailbox's words.
+const HELLO: usize = 0;
+const BUSY: usize = 1;
+const ROUTINE: usize = 2;
+const RESULT: usize = 6;
+/// Zero, or one more than the vector of an exception that ended the call.
+const EXCEPTION: usize = 7;
+const WORDS: usize = 8;
+
+fn word(vcpu: usize, index: usize) -> Location {
+    Location::Physical(Gpa(0x10_5f80 + (0x1000 * vcpu + 8 * index) as u64))
+}
+
+/// Reads a mailbox until it is `ready`, or time is up.
+fn poll(
+    guest: &Guest,
+    vcpu: usize,
+    patience: Duration,
+    ready: fn(&[u64]) -> bool,
+) -> Result<Option<Vec<u64>>> {
+    let deadline = Instant::now() + patience;
+    let mut pause = TICK;
+    while Instant::now() < deadline {
+        thread::sleep(pause);
+        pause = (2 * pause).min(8 * TICK);
+        let bytes = wait(guest.read(word(vcpu, 0), 8 * WORDS))?;
+        let words = bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes);
+        let words: Vec<u64> = words.collect();
+        if ready(&words) {
+            return Ok(Some(words));
+        }
+    }
+    Ok(None)
+}
+
+pub(super) fn greet(guest: &Guest, vcpus: u16) -> Result<()> {
+    for vcpu in 0..vcpus.into() {
+        if poll(guest, vcpu, BOOT_TIME, |words| words[HELLO] == GREETING)?.is_none() {
+            let cause = format!("{} does not run hbp's test guest", guest.info().name);
+            return Err(Error::new(ErrorKind::InvalidInput, cause)
+                .cure("boot the kernel that this release's `hbp-test-guest` writes"));
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn run(guest: &Guest, orders: &[Order]) -> Result<Vec<u64>> {
+    for (vcpu, &(routine, [a, b, c])) in orders.iter().enumerate() {
+        let order = [routine.0, a, b, c].map(u64::to_le_bytes);
+        wait(guest.write(word(vcpu, ROUTINE), order.as_flattened()))?;
+    }
+    for vcpu in 0..orders.len() {
+        wait(guest.write(word(vcpu, BUSY), &[1]))?;
+    }
+    let result = |vcpu| match poll(guest, vcpu, PATIENCE, |words| words[BUSY] == 0)? {
+        None => Err(failure(format!("vCPU {vcpu} is stuck"))),
+        Some(words) if words[EXCEPTION] == 0 => Ok(words[RESULT]),
+        Some(words) => Err(failure(format!(
+            "vCPU {vcpu} got exception {} at {:#x}",
+            words[EXCEPTION] - 1,
+            words[RESULT]
+        ))),
+    };
+    (0..orders.len()).map(result).collect()
+}

@@ -1,0 +1,105 @@
+//! Where cases run: a model machine or the test guest.
+
+use hbp_core::{Gpa, Gva, Result, VcpuId};
+use hbp_sim::{Call, Machine, Page};
+
+use super::arena::{self, LAZY, ON_FAULT, ON_INTERRUPT, ON_TRAP, START};
+use super::{mailbox, wait};
+use crate::{Guest, Location};
+
+const TIMER: u8 = 32;
+/// The longest call, a scan of a page, takes 25,000.
+const MOST_INSTRUCTIONS: u64 = 30_000;
+
+/// A routine and its arguments.
+pub(super) type Order = (Gva, [u64; 3]);
+
+pub(super) struct Stage {
+    pub guest: Guest,
+    pub vcpus: u16,
+    /// Where the guest finds the page-table entry of [`LAZY`].
+    pub lazy_entry: Gva,
+    model: Option<Machine>,
+    start: Gpa,
+}
+
+impl Stage {
+    pub(super) fn on_model(guest: &Guest, machine: &Machine) -> Result<Self> {
+        let space = machine.kernel_space();
+        let start = machine.load(space, START, &[0; arena::SIZE], Page::ANY.used())?;
+        for (vector, handler) in [
+            (1, ON_TRAP),
+            (3, ON_TRAP),
+            (14, ON_FAULT),
+            (TIMER, ON_INTERRUPT),
+        ] {
+            machine.set_handler(vector, handler)?;
+        }
+        Ok(Self {
+            guest: guest.clone(),
+            vcpus: guest.info().vcpus.min(2),
+            lazy_entry: machine.direct(machine.entry(space, LAZY, Page::ANY)?),
+            model: Some(machine.clone()),
+            start,
+        })
+    }
+
+    pub(super) fn on_test_guest(guest: &Guest) -> Result<Self> {
+        let vcpus = guest.info().vcpus.min(2);
+        mailbox::greet(guest, vcpus)?;
+        Ok(Self {
+            guest: guest.clone(),
+            vcpus,
+            lazy_entry: mailbox::PAGE_TABLE + (LAZY.0 - START.0) / 512,
+            model: None,
+            start: Gpa(START.0),
+        })
+    }
+
+    pub(super) fn physical(&self, address: Gva) -> Gpa {
+        self.start + (address.0 - START.0)
+    }
+
+    /// Fills the arena. Nothing may be armed.
+    pub(super) fn load(&self, bytes: &[u8]) -> Result<()> {
+        match &self.model {
+            Some(machine) => machine.write_physical(self.start, bytes),
+            None => wait(self.guest.write(Location::Physical(self.start), bytes)),
+        }
+    }
+
+    pub(super) fn read(&self, address: Gva, length: usize) -> Result<Vec<u8>> {
+        let (at, mut bytes) = (self.physical(address), vec![0; length]);
+        match &self.model {
+            Some(machine) => machine.read_physical(at, &mut bytes).map(|()| bytes),
+            None => wait(self.guest.read(Location::Physical(at), length)),
+        }
+    }
+
+    /// Runs the orders at once, each on the vCPU of its index.
+    pub(super) fn run(&self, orders: &[Order]) -> Result<Vec<u64>> {
+        let Some(machine) = &self.model else {
+            return mailbox::run(&self.guest, orders);
+        };
+        let calls = (0..).zip(orders).map(|(vcpu, &(routine, arguments))| {
+            let call = Call::new(routine).args(arguments);
+            call.on(VcpuId(vcpu)).limit(MOST_INSTRUCTIONS)
+        });
+        let jobs: Vec<_> = calls.map(|call| machine.start(call)).collect();
+        jobs.iter().map(|job| Ok(job.wait()?)).collect()
+    }
+
+    /// For a handler: lets the other vCPU run as far as it can, and an interrupt become due on the
+    /// one that waits.
+    pub(super) fn dawdler(&self) -> impl Fn(VcpuId) -> Result<()> + Send + use<> {
+        let model = self.model.clone();
+        move |vcpu| {
+            let Some(machine) = &model else {
+                std::thread::sleep(2 * mailbox::TICK);
+                return Ok(());
+            };
+            machine.run(1000);
+            machine.interrupt(vcpu, TIMER)
+        }
+    }
+}

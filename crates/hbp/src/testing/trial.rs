@@ -1,0 +1,211 @@
+//! One run of one case: unmonitored to learn what the guest does, or monitored and held to that.
+
+use std::collections::BTreeSet;
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use hbp_core::{Gva, Result};
+use hbp_strategy::Mechanism;
+use hbp_strategy::strategy::Trap;
+
+use super::arena::{self, Arena, EXCEPTIONS, START};
+use super::cases::Case;
+use super::stage::{Order, Stage};
+use super::{failure, wait};
+use crate::{Builder, Captures, Fields, Hiding, Hit, Strategy, Watch};
+
+/// A strategy and a hiding mode that the guest accepts.
+pub(super) struct Pair(pub Mechanism);
+
+impl Pair {
+    pub(super) fn new(
+        stage: &Stage,
+        strategy: Arc<dyn Strategy>,
+        hiding: Arc<dyn Hiding>,
+    ) -> Result<Self> {
+        Mechanism::new(strategy, hiding, &stage.guest.info()).map(Self)
+    }
+
+    /// Whether the guest should read its own bytes.
+    pub(super) fn hides(&self) -> bool {
+        self.0.hidden || self.0.trap == Trap::NoExecute
+    }
+
+    pub(super) fn breakpoint(&self, stage: &Stage, sites: &[Gva]) -> Builder {
+        let others = BTreeSet::from_iter(sites.iter().filter(|&&site| site != sites[0]));
+        let first = stage.guest.breakpoint(stage.physical(sites[0]));
+        let all = others
+            .into_iter()
+            .fold(first, |all, &site| all.and(stage.physical(site)));
+        all.strategy(self.0.strategy.clone())
+            .hiding(self.0.hiding.clone())
+    }
+}
+
+/// What the calls returned, and the arena afterwards.
+#[derive(Default)]
+pub(super) struct Transcript {
+    results: Vec<u64>,
+    memory: Vec<u8>,
+}
+
+/// A breakpoint or a watch, which streams where it was hit. Unmonitored it is nothing.
+#[derive(Default)]
+pub(super) struct Probe(pub Option<Captures<Gva>>);
+
+impl Probe {
+    /// Checks the hits since the last look, in any order.
+    pub(super) fn saw(&mut self, expected: &[Gva]) -> Result<()> {
+        let Some(hits) = &mut self.0 else {
+            return Ok(());
+        };
+        // Any question makes hbp take the records that wait in the hypervisor.
+        wait(hits.guest.stats());
+        let mut seen = std::iter::from_fn(|| hits.try_next()).collect::<Result<Vec<_>>>()?;
+        let mut expected = expected.to_vec();
+        seen.sort();
+        expected.sort();
+        expect("the hits", seen, expected)
+    }
+
+    pub(super) fn remove(&mut self) {
+        if let Some(hits) = &mut self.0 {
+            wait(hits.remove());
+        }
+    }
+}
+
+impl Drop for Probe {
+    fn drop(&mut self) {
+        self.remove();
+    }
+}
+
+pub(super) struct Trial<'a> {
+    pub stage: &'a Stage,
+    /// To be filled before the first breakpoint or call.
+    pub arena: Arena,
+    /// Whether breakpoints that need no handler are declared captures.
+    pub recorded: bool,
+    loaded: bool,
+    monitored: Option<(&'a Pair, &'a Transcript)>,
+    results: Vec<u64>,
+}
+
+impl<'a> Trial<'a> {
+    pub(super) fn new(stage: &'a Stage, monitored: Option<(&'a Pair, &'a Transcript)>) -> Self {
+        Self {
+            stage,
+            arena: Arena::new(stage.lazy_entry),
+            recorded: false,
+            loaded: false,
+            monitored,
+            results: Vec::new(),
+        }
+    }
+
+    pub(super) fn run(mut self, case: &Case) -> Result<Transcript> {
+        if self.stage.vcpus < case.vcpus {
+            return Ok(Transcript::default());
+        }
+        (case.run)(&mut self)?;
+        let memory = self.stage.read(START, arena::SIZE)?;
+        if let Some((_, baseline)) = self.monitored.filter(|(_, then)| then.memory != memory) {
+            for (offset, (now, then)) in (0..).zip(memory.iter().zip(&baseline.memory)) {
+                expect(&format!("the byte at {}", START + offset), now, then)?;
+            }
+        }
+        let results = self.results;
+        Ok(Transcript { results, memory })
+    }
+
+    /// The pair on trial, unless this is the unmonitored run.
+    pub(super) fn pair(&self) -> Option<&'a Pair> {
+        self.monitored.map(|(pair, _)| pair)
+    }
+
+    pub(super) fn arm(&mut self, sites: &[Gva]) -> Result<Probe> {
+        let Some(pair) = self.pair().filter(|_| self.recorded) else {
+            return self.arm_with(sites, |_| Ok(()));
+        };
+        self.load()?;
+        let builder = pair.breakpoint(self.stage, sites);
+        let hits = wait(builder.record_as(Fields::new(), |hit| hit.address()))?;
+        Ok(Probe(Some(hits)))
+    }
+
+    pub(super) fn arm_with(
+        &mut self,
+        sites: &[Gva],
+        handler: impl FnMut(&mut Hit<'_>) -> Result<()> + Send + 'static,
+    ) -> Result<Probe> {
+        let builder = self.pair().map(|pair| pair.breakpoint(self.stage, sites));
+        self.probe(builder, handler)
+    }
+
+    pub(super) fn watch(&mut self, start: Gva, watch: Watch) -> Result<Probe> {
+        let start = self.stage.physical(start);
+        let builder = self.pair().map(|_| self.stage.guest.watch(start, watch));
+        self.probe(builder, |_| Ok(()))
+    }
+
+    pub(super) fn probe(
+        &mut self,
+        builder: Option<Builder>,
+        mut handler: impl FnMut(&mut Hit<'_>) -> Result<()> + Send + 'static,
+    ) -> Result<Probe> {
+        self.load()?;
+        let capture = move |hit: &mut Hit<'_>| handler(hit).map(|()| hit.address());
+        let armed = builder.map(|builder| wait(builder.capture(capture)));
+        armed.transpose().map(Probe)
+    }
+
+    /// Calls `routine` on the first vCPU. It must return what it did unmonitored.
+    pub(super) fn call(&mut self, routine: Gva, arguments: &[u64]) -> Result<()> {
+        let mut all = [0; 3];
+        all[..arguments.len()].copy_from_slice(arguments);
+        self.together(&[(routine, all)])
+    }
+
+    /// The same, on a vCPU for each order.
+    pub(super) fn together(&mut self, orders: &[Order]) -> Result<()> {
+        self.load()?;
+        for result in self.stage.run(orders)? {
+            let number = self.results.len();
+            self.results.push(result);
+            if let Some((_, baseline)) = self.monitored {
+                let what = format!("the result of call {number}");
+                expect(&what, Some(&result), baseline.results.get(number))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks how many exceptions the guest has handled. It holds unmonitored too, which shows that
+    /// a case does what it says.
+    pub(super) fn handled(&self, exceptions: u8) -> Result<()> {
+        let count = self.stage.read(EXCEPTIONS, 1)?;
+        expect("the number of exceptions", count[0], exceptions)
+    }
+
+    /// How many events there have been.
+    pub(super) fn events(&self) -> u64 {
+        wait(self.stage.guest.stats()).events
+    }
+
+    fn load(&mut self) -> Result<()> {
+        if !std::mem::replace(&mut self.loaded, true) {
+            self.stage.load(&self.arena.bytes)?;
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn expect<T: PartialEq + Debug>(what: &str, found: T, expected: T) -> Result<()> {
+    match found == expected {
+        true => Ok(()),
+        false => Err(failure(format!(
+            "{what} should be {expected:x?}, not {found:x?}"
+        ))),
+    }
+}

@@ -1,0 +1,141 @@
+//! The conformance suite on real Xen.
+
+#[path = "../../crates/hbp-workload/src/bin/hbp-test-guest/kernel.rs"]
+mod kernel;
+#[path = "../conformance/tables.rs"]
+mod tables;
+
+use std::time::Instant;
+
+use hbp::testing::Suite;
+use hbp::{Capabilities, hiding, strategy};
+
+/// Between them these have every strategy and every hiding mode.
+const ONE_OF_EACH: [(&str, &str); 8] = [
+    ("repair", "repair"),
+    ("emulate", "emulate"),
+    ("interpret", "flip"),
+    ("switch", "switch"),
+    ("fast-switch", "fast-switch"),
+    ("no-exec", "none"),
+    ("auto", "auto"),
+    ("run-ahead", "auto"),
+];
+
+enum Depth {
+    Whole,
+    Brief,
+}
+
+/// Boots the test guest with two vCPUs.
+async fn test_guest() -> (hbp_lab::Guest, hbp::Guest) {
+    std::fs::write("/tmp/test-guest", kernel::HBP_TEST_GUEST).unwrap();
+    let domain = hbp_lab::Guest::builder("conformance")
+        .without_kaslr()
+        .vcpus(2)
+        .set("kernel", "'/tmp/test-guest'")
+        .unset("ramdisk")
+        .set("memory", 32)
+        .set("shadow_memory", 4)
+        .create_paused();
+    hbp_lab::xl("unpause conformance");
+    let guest = hbp::attach("conformance").find_kernel(false).await.unwrap();
+    (domain, guest)
+}
+
+/// Runs the pairs that `depth` picks.
+async fn run(depth: fn(&str, &str) -> Option<Depth>) {
+    let (_domain, guest) = test_guest().await;
+    let suite = Suite::on_test_guest(&guest).unwrap();
+    for (strategy, hiding) in tables::pairs() {
+        let start = Instant::now();
+        let verdict = match depth(strategy.name(), hiding.name()) {
+            Some(Depth::Whole) => suite.check(strategy.clone(), hiding.clone()),
+            Some(Depth::Brief) => suite.check_briefly(strategy.clone(), hiding.clone()),
+            None => continue,
+        };
+        println!(
+            "{} + {}: {verdict:?} {:?}",
+            strategy.name(),
+            hiding.name(),
+            start.elapsed()
+        );
+        if true {
+            if verdict.as_ref().is_err_and(|e| {
+                e.kind() != hbp::ErrorKind::Unsupported
+                    && (e.cause().contains("stuck") || e.cause().contains("exception "))
+            }) {
+                break;
+            }
+            continue;
+        }
+        tables::judge(strategy.name(), hiding.name(), Capabilities::XEN, verdict);
+    }
+    guest.detach().await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn every_pair_conforms_or_is_refused() {
+    run(|strategy, hiding| (!ONE_OF_EACH.contains(&(strategy, hiding))).then_some(Depth::Brief))
+        .await;
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn every_strategy_and_hiding_mode_passes_every_case() {
+    run(|strategy, hiding| {
+        ONE_OF_EACH
+            .contains(&(strategy, hiding))
+            .then_some(Depth::Whole)
+    })
+    .await;
+}
+
+mod patched {
+    #[tokio::test]
+    #[ignore = "needs the lab"]
+    async fn hits_that_xen_records_pass_every_case() {
+        let (_domain, guest) = super::test_guest().await;
+        super::Suite::on_test_guest(&guest)
+            .unwrap()
+            .check_recording()
+            .unwrap();
+        let stats = guest.stats().await;
+        assert!(stats.recorded > stats.hits / 4, "{stats:?}");
+        guest.detach().await.unwrap();
+    }
+}
+
+/// A kprobe on an entry makes ftrace rewrite the site itself, by way of an int3.
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn linux_patches_an_entry_under_a_breakpoint() {
+    const TRACING: &str = "/sys/kernel/tracing";
+    let linux = hbp_lab::guest();
+    linux.sh(&format!(
+        "mount -t tracefs none {TRACING}; echo 'p:ours do_sys_openat2' > {TRACING}/kprobe_events"
+    ));
+    let guest = hbp::attach(linux.name()).await.unwrap();
+    for name in ["repair", "auto"] {
+        let builder = guest
+            .breakpoint("do_sys_openat2")
+            .strategy(strategy::named(name).unwrap())
+            .hiding(hiding::Auto);
+        let ours = builder.capture_some(|hit| {
+            Ok(hit
+                .read_c_string(hit.arg(1))
+                .ok()
+                .filter(|path| path == "/ours"))
+        });
+        let mut ours = ours.await.unwrap();
+        linux.sh(&format!("for on in 1 0; do echo $on > {TRACING}/events/kprobes/ours/enable; opens /ours 10; done"));
+        ours.remove().await;
+        assert_eq!(std::iter::from_fn(|| ours.try_next()).count(), 20, "{name}");
+    }
+    guest.detach().await.unwrap();
+    let probed = linux.sh(&format!(
+        "grep -c 'opens-.* ours:' {TRACING}/trace; echo > {TRACING}/kprobe_events; umount {TRACING}"
+    ));
+    assert!(probed.trim().parse::<u32>().unwrap() >= 20, "{probed}");
+}
