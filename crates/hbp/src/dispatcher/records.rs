@@ -9,6 +9,14 @@ use crate::engine::Engine;
 impl Dispatcher {
     #[inline]
     pub(super) fn take_records(&mut self, engine: &mut Engine) -> Result<()> {
+        match engine.has_fast_path() {
+            true => self.take_some_records(engine),
+            false => Ok(()),
+        }
+    }
+
+    #[inline(never)]
+    fn take_some_records(&mut self, engine: &mut Engine) -> Result<()> {
         let (mut too_hot, mut lossless) = (Vec::new(), Vec::from_iter(engine.throttled()));
         engine.drain(&mut |probe, recorded| {
             let Some(sensor) = self
@@ -25,7 +33,7 @@ impl Dispatcher {
                 lossless.push(probe);
             }
             if let Some(records) = &sensor.records {
-                records.push(Ok(recorded));
+                records(recorded);
             }
         })?;
         for probe in too_hot {

@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 use hbp_core::Result;
 
 use crate::engine::Request;
-use crate::queue::{Outlet, Queue};
+use crate::queue::Outlet;
 use crate::{AsyncHit, Hit, Recorded};
 
 pub(crate) type SyncHandler = Box<dyn FnMut(&mut Hit<'_>) -> Result<()> + Send>;
+pub(crate) type RecordSink = Box<dyn Fn(Recorded) + Send>;
 pub(crate) type Pending = Pin<Box<dyn Future<Output = Result<()>> + Send>>;
 
 pub(crate) enum Handler {
@@ -23,8 +24,8 @@ pub(crate) struct Sensor {
     pub handler: Handler,
     pub on_return: Option<SyncHandler>,
     pub outlet: Arc<dyn Outlet>,
-    /// The same queue, if the hypervisor's records go there too.
-    pub records: Option<Arc<Queue<Recorded>>>,
+    /// Puts the hypervisor's records into the same queue.
+    pub records: Option<RecordSink>,
     pub lossless: bool,
     rate: Option<Rate>,
 }

@@ -102,6 +102,11 @@ impl Engine {
         drained.map(drop)
     }
 
+    #[inline]
+    pub(crate) fn has_fast_path(&mut self) -> bool {
+        self.ledger.transport().fast_path().is_some()
+    }
+
     /// The probes whose hits are events for the time being.
     pub(crate) fn throttled(&self) -> impl Iterator<Item = ProbeId> {
         self.offload.throttled.iter().copied()
