@@ -57,7 +57,7 @@ pub(crate) const BOOTS: &[Boot] = &[
             })
         },
         only: &["::patched::"],
-        also: &[],
+        also: &["::conformance::every_strategy", "::safety::stops::"],
     },
     Boot {
         name: "misconfigured",

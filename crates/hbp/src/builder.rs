@@ -180,8 +180,8 @@ impl Builder {
 
     /// Arms it, and streams the declared `fields` of each hit. Not for returns or watches.
     ///
-    /// It works on every guest. A Xen with hbp's patch records the hits by itself, at about a tenth
-    /// of the cost, unless a [strategy](Self::strategy) is named. Their values then come in batches,
+    /// It works on every guest. A Xen with hbp's patch records the hits by itself, with no event,
+    /// unless a [strategy](Self::strategy) is named. Their values then come in batches,
     /// up to 10 ms late, and a [`lossless`](Self::lossless) queue can overshoot by two batches.
     pub async fn record(self, fields: Fields) -> Result<Captures<Recorded>> {
         self.record_as(fields, |recorded| recorded).await

@@ -108,3 +108,29 @@ mod refusals {
         assert_eq!(run(state).stdout, before);
     }
 }
+
+mod patched {
+    use hbp_lab::{Signal, guest, spawn};
+
+    #[test]
+    #[ignore = "needs the lab"]
+    fn a_trace_that_xen_records_can_be_killed_and_the_next_needs_no_event() {
+        const TRACE: &str = "exec hbp trace guest do_sys_openat2";
+        let mut killed = spawn(TRACE);
+        killed.wait_for_stderr("armed");
+        let load = guest().spawn("opens /a 2000 & opens /b 2000; wait");
+        killed.read_line();
+        killed.signal(Signal::KILL);
+        killed.wait_for_stderr("has recovered the guest");
+        assert_eq!(load.wait().status, 0);
+
+        let mut trace = spawn(TRACE);
+        trace.wait_for_stderr("armed");
+        guest().sh("opens /known 100");
+        trace.signal(Signal::INT);
+        let output = trace.wait();
+        assert_eq!(output.stdout.matches("\"/known\"").count(), 100);
+        let summary = output.stderr;
+        assert!(summary.contains("recorded by Xen, 0 events"), "{summary}");
+    }
+}
