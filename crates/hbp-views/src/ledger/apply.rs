@@ -140,7 +140,9 @@ impl Ledger {
     }
 
     /// Gives back what a frame no longer needs, now that no view shows it.
-    fn release(&mut self, gfn: Gfn) {
+    pub(super) fn release(&mut self, gfn: Gfn) {
+        // Its rights are those of the step, and have yet to be put back.
+        let exposed = self.is_exposed(gfn);
         let Some(frame) = self.frames.get_mut(&gfn) else {
             return;
         };
@@ -152,7 +154,7 @@ impl Ledger {
         if !frame.summary.code {
             frame.believed = None;
         }
-        if frame.claims.is_empty() && !frame.summary.private {
+        if frame.claims.is_empty() && !frame.summary.private && !exposed {
             self.frames.remove(&gfn);
             if self.journal.changes().restricted.contains(&gfn.0) {
                 self.journal

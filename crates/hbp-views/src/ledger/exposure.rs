@@ -102,6 +102,7 @@ impl Ledger {
                     .extend(self.frames.contains_key(&frame).then_some(frame));
                 return done;
             }
+            self.release(frame);
         }
         if self.exposure.holding_vcpus {
             self.transport.release_others()?;
