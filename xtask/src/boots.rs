@@ -57,7 +57,10 @@ pub(crate) const BOOTS: &[Boot] = &[
             })
         },
         only: &["::patched::"],
-        also: &["::conformance::every_strategy", "::safety::stops::"],
+        also: &[
+            "::every_strategy_and_hiding_mode_passes",
+            "::safety::stops::",
+        ],
     },
     Boot {
         name: "misconfigured",
