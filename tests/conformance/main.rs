@@ -1,5 +1,6 @@
 //! The conformance suite on model machines, directly and through the KVMi peer.
 
+mod races;
 mod tables;
 
 use hbp::strategy::{Plan, Trap};

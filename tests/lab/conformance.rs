@@ -5,8 +5,6 @@ mod kernel;
 #[path = "../conformance/tables.rs"]
 mod tables;
 
-use std::time::Instant;
-
 use hbp::testing::Suite;
 use hbp::{Capabilities, hiding, strategy};
 
@@ -48,27 +46,12 @@ async fn run(depth: fn(&str, &str) -> Option<Depth>) {
     let (_domain, guest) = test_guest().await;
     let suite = Suite::on_test_guest(&guest).unwrap();
     for (strategy, hiding) in tables::pairs() {
-        let start = Instant::now();
         let verdict = match depth(strategy.name(), hiding.name()) {
             Some(Depth::Whole) => suite.check(strategy.clone(), hiding.clone()),
             Some(Depth::Brief) => suite.check_briefly(strategy.clone(), hiding.clone()),
             None => continue,
         };
-        println!(
-            "{} + {}: {verdict:?} {:?}",
-            strategy.name(),
-            hiding.name(),
-            start.elapsed()
-        );
-        if true {
-            if verdict.as_ref().is_err_and(|e| {
-                e.kind() != hbp::ErrorKind::Unsupported
-                    && (e.cause().contains("stuck") || e.cause().contains("exception "))
-            }) {
-                break;
-            }
-            continue;
-        }
+        println!("{} + {}: {verdict:?}", strategy.name(), hiding.name());
         tables::judge(strategy.name(), hiding.name(), Capabilities::XEN, verdict);
     }
     guest.detach().await.unwrap();
@@ -81,15 +64,34 @@ async fn every_pair_conforms_or_is_refused() {
         .await;
 }
 
-#[tokio::test]
-#[ignore = "needs the lab"]
-async fn every_strategy_and_hiding_mode_passes_every_case() {
-    run(|strategy, hiding| {
-        ONE_OF_EACH
-            .contains(&(strategy, hiding))
-            .then_some(Depth::Whole)
-    })
-    .await;
+mod both_releases {
+    use super::*;
+
+    #[tokio::test]
+    #[ignore = "needs the lab"]
+    async fn every_strategy_and_hiding_mode_passes_every_case() {
+        run(|strategy, hiding| {
+            ONE_OF_EACH
+                .contains(&(strategy, hiding))
+                .then_some(Depth::Whole)
+        })
+        .await;
+    }
+}
+
+mod smp {
+    use super::*;
+
+    /// The others' vCPUs take turns on one CPU.
+    #[tokio::test]
+    #[ignore = "needs the lab"]
+    async fn vcpus_that_truly_overlap_conform() {
+        run(|strategy, hiding| match (strategy, hiding) {
+            ("repair", "repair") | ("auto", "auto") => Some(Depth::Whole),
+            pair => ONE_OF_EACH.contains(&pair).then_some(Depth::Brief),
+        })
+        .await;
+    }
 }
 
 mod patched {
@@ -129,7 +131,11 @@ async fn linux_patches_an_entry_under_a_breakpoint() {
                 .filter(|path| path == "/ours"))
         });
         let mut ours = ours.await.unwrap();
-        linux.sh(&format!("for on in 1 0; do echo $on > {TRACING}/events/kprobes/ours/enable; opens /ours 10; done"));
+        for on in [1, 0] {
+            linux.sh(&format!(
+                "echo {on} > {TRACING}/events/kprobes/ours/enable; opens /ours 10"
+            ));
+        }
         ours.remove().await;
         assert_eq!(std::iter::from_fn(|| ours.try_next()).count(), 20, "{name}");
     }

@@ -268,6 +268,7 @@ impl Engine {
         };
         self.ledger.transport().reply(id, &reply)?;
         vcpu.stepping_on = action.steps();
+        vcpu.emulating = matches!(action, Action::EmulateAccess | Action::EmulateLoad(_));
         if let Action::Reinject { .. } = action {
             vcpu.reinjected = Some(Attempt::of(&vcpu.event.registers));
         }

@@ -7,6 +7,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::Engine;
 use super::anchors::{AnchorId, Role};
+use super::vcpu::State;
 use crate::News;
 
 /// An instruction that covers a byte begins at most this far before it.
@@ -37,9 +38,31 @@ impl Engine {
     /// The standing of an anchor if it lay at `at`.
     pub(super) fn judge(&mut self, id: AnchorId, at: Gpa) -> Result<Standing> {
         let anchor = &self.anchors[&id];
+        if !anchor.way.has_int3() || matches!(anchor.role, Role::Watch(_)) {
+            return Ok(Standing::Planted);
+        }
+        Ok(match self.judge_code(id, at)? {
+            Standing::Planted if self.awaits_emulator(at)? => Standing::Suspect,
+            standing => standing,
+        })
+    }
+
+    /// The hypervisor's emulator runs when its vCPU next does. If it then fetched an int3 of ours,
+    /// it would hand that to the guest.
+    fn awaits_emulator(&mut self, at: Gpa) -> Result<bool> {
+        for (id, vcpu) in (0..).map(VcpuId).zip(&self.vcpus) {
+            let here = vcpu.state == State::Running && vcpu.emulating && vcpu.code == Some(at);
+            if here && !self.ledger.transport().settled(id)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn judge_code(&mut self, id: AnchorId, at: Gpa) -> Result<Standing> {
+        let anchor = &self.anchors[&id];
         let (trust, standing) = (anchor.trust, anchor.standing);
-        if trust == Trust::Entry || !anchor.way.has_int3() || matches!(anchor.role, Role::Watch(_))
-        {
+        if trust == Trust::Entry {
             return Ok(Standing::Planted);
         }
         let before = self.hash_around(at, 0)?;

@@ -49,6 +49,8 @@ pub(super) struct Vcpu {
     pub fetched: Option<Fetched>,
     pub step: Step,
     pub stepping_on: bool,
+    /// Whether its last reply has the hypervisor fetch the instruction at `code`, and emulate it.
+    pub emulating: bool,
     /// The int3 that its last reply handed back to the guest.
     pub reinjected: Option<Attempt>,
     /// How many steps have followed each other with interrupts kept out.
