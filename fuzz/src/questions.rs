@@ -1,0 +1,80 @@
+//! Everything that hbp asks of a kernel. Any answer will do if it is safe to print.
+
+use hbp_core::{GuestMemory, Registers, Result};
+use hbp_os::{Executable, Hook, Os, Symbol};
+
+use crate::{assert_printable, shown};
+
+const HOOKS: [Hook; 5] = [
+    Hook::Spawn,
+    Hook::Replace,
+    Hook::Execute,
+    Hook::Map,
+    Hook::Exit,
+];
+const MOST_TASKS: usize = 6;
+
+pub(crate) fn about_kernel(os: &dyn Os) {
+    assert_printable(os.identity());
+    for symbol in shown(os.symbols("*")).unwrap_or_default() {
+        assert_printable(&symbol.name);
+        os.is_permanent(symbol.address);
+        if let Some(next) = os.symbol_at(symbol.address + symbol.size) {
+            assert_printable(&next.name);
+        }
+        for parameter in os
+            .signature(&symbol.name)
+            .into_iter()
+            .flat_map(|it| it.parameters)
+        {
+            assert_printable(&(parameter.name + &parameter.type_name));
+        }
+    }
+    // Mistakes are answered with the guest's own names.
+    shown(os.symbols("vfs_reed"));
+    for (structure, field) in [
+        ("task_struct", "pix"),
+        ("mm_struct", "pgd"),
+        ("_EPROCESS", "Pex"),
+    ] {
+        shown(os.field_offset(structure, field));
+    }
+    for hook in HOOKS {
+        shown(os.hook_address(hook));
+    }
+    os.process_recipe();
+}
+
+pub(crate) fn about_processes(
+    os: &dyn Os,
+    memory: &mut dyn GuestMemory,
+    vcpu: &Registers,
+    library: &Executable,
+) {
+    let current = shown(os.current_task(memory, vcpu));
+    let listed = shown(os.processes(memory)).unwrap_or_default();
+    for task in listed.into_iter().take(MOST_TASKS).chain(current) {
+        if let Some(process) = shown(os.process(memory, task)) {
+            assert_printable(&process.name);
+        }
+        shown(os.ids(memory, task));
+        shown(os.threads(memory, task));
+        shown(os.roots(memory, task));
+        shown(os.kernel_stack(memory, task));
+        names(os.module_symbols(memory, Some(task), "sample", "*"));
+        names(os.file_symbols(memory, task, library, "*"));
+    }
+    names(os.module_symbols(memory, None, "driver", "opem"));
+    let mut hit = vcpu.clone();
+    hit.rdi = current.map_or(0, |task| task.0.0);
+    hit.rcx = hit.rdi;
+    for hook in HOOKS {
+        shown(os.lifecycle(memory, hook, &hit));
+    }
+}
+
+fn names(found: Result<Option<Vec<Symbol>>>) {
+    for symbol in shown(found).flatten().unwrap_or_default() {
+        assert_printable(&symbol.name);
+    }
+}
