@@ -4,6 +4,7 @@ mod handlers;
 mod mishaps;
 mod reattach;
 mod recovery;
+mod signals;
 mod workload;
 
 use std::fs;

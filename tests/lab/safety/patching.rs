@@ -17,6 +17,8 @@ async fn ftrace_and_kprobes_patch_and_unpatch_a_trapped_function_and_hits_go_on(
     guest().sh(&format!(
         "grep -q tracefs /proc/mounts || mount -t tracefs none {TRACING}"
     ));
+    let complaints = || guest().sh(r"dmesg | grep -i 'ftrace.*fail\|WARNING:\|BUG:' || true");
+    let complaints_before = complaints();
     tracing("echo 16 >buffer_size_kb");
     tracing(r"printf 'p:entry do_sys_openat2\np:inside do_sys_openat2+5\n' >kprobe_events");
     let hbp = hbp::attach("guest").await.unwrap();
@@ -38,6 +40,8 @@ async fn ftrace_and_kprobes_patch_and_unpatch_a_trapped_function_and_hits_go_on(
         };
         for (probe, mark) in PROBES {
             tracing(&format!(": >trace; echo 1 >events/kprobes/{probe}/enable"));
+            let by_ftrace = tracing("cat enabled_functions").contains("do_sys_openat2");
+            assert_eq!(by_ftrace, probe == "entry");
             every_open_is_seen(probe);
             tracing(&format!("echo 0 >events/kprobes/{probe}/enable"));
             let traced = tracing("cat trace").matches(mark).count();
@@ -48,6 +52,5 @@ async fn ftrace_and_kprobes_patch_and_unpatch_a_trapped_function_and_hits_go_on(
     }
     hbp.detach().await.unwrap();
     tracing(&format!(": >kprobe_events; opens /patched {OPENS}"));
-    let complaints = guest().sh("dmesg | grep -i 'ftrace.*fail\\|WARNING:\\|BUG:' || true");
-    assert_eq!(complaints, "");
+    assert_eq!(complaints(), complaints_before);
 }
