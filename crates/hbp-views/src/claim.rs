@@ -162,6 +162,7 @@ impl Summary {
     }
 
     /// What `view` allows on this frame.
+    #[inline]
     pub fn rights(&self, view: View, capabilities: &Capabilities) -> Rights {
         let unless = |condition: bool, kinds: Rights| if condition { kinds } else { Rights::NONE };
         let shows_int3 = self.in_place() || self.shadowed_in(view);

@@ -4,14 +4,32 @@ use hbp_core::{Error, ErrorKind, Result};
 
 use super::parked::Wait;
 use super::{Dispatcher, Handler, contain};
-use crate::engine::{Engine, Occasion};
+use crate::engine::{Engine, Notice, Occasion};
 use crate::hit::Stop;
 use crate::{AsyncHit, End, Hit};
 
 impl Dispatcher {
+    #[inline]
+    pub(super) fn stop_for(&mut self, engine: &Engine, notice: Notice) -> Box<Stop> {
+        let (registers, convention) = (engine.registers(notice.vcpu), engine.convention());
+        let Some(mut stop) = self.spare.take() else {
+            return Box::new(Stop {
+                registers: registers.clone(),
+                convention,
+                notice,
+                changed: false,
+                denied: false,
+            });
+        };
+        stop.registers.clone_from(registers);
+        (stop.notice, stop.convention) = (notice, convention);
+        (stop.changed, stop.denied) = (false, false);
+        stop
+    }
+
     /// Returns the stop if its vCPU can go on at once.
     #[inline]
-    pub(super) fn deliver(&mut self, mut stop: Stop) -> Result<Option<Stop>> {
+    pub(super) fn deliver(&mut self, mut stop: Box<Stop>) -> Result<Option<Box<Stop>>> {
         let probe = stop.notice.probe;
         let Some(sensor) = self.sensors.get_mut(&probe) else {
             return Ok(Some(stop));
@@ -60,8 +78,8 @@ impl Dispatcher {
     }
 
     #[inline]
-    pub(super) fn hand_back(&self, engine: &mut Engine, stop: Option<Stop>) -> Result<()> {
-        let Some(stop) = &stop else {
+    pub(super) fn hand_back(&mut self, engine: &mut Engine, stop: Option<Box<Stop>>) -> Result<()> {
+        let Some(stop) = stop else {
             return Ok(());
         };
         let vcpu = stop.notice.vcpu;
@@ -72,6 +90,7 @@ impl Dispatcher {
             engine.deny(vcpu, access)?;
         }
         engine.resume(vcpu);
+        self.spare = Some(stop);
         Ok(())
     }
 }

@@ -101,9 +101,13 @@ impl Engine {
     /// Fills in the vCPU's `fetched`, unless there is no code at its RIP.
     #[inline]
     pub(super) fn fetch(&mut self, id: VcpuId) -> Result<()> {
-        if self.vcpus[id.index()].fetched.is_some() {
-            return Ok(());
+        match self.vcpus[id.index()].fetched {
+            Some(_) => Ok(()),
+            None => self.fetch_anew(id),
         }
+    }
+
+    fn fetch_anew(&mut self, id: VcpuId) -> Result<()> {
         let Some(at) = self.locate(id)? else {
             return Ok(());
         };
@@ -137,6 +141,7 @@ impl Engine {
     }
 
     /// The instruction at the vCPU's RIP, if it can be decoded.
+    #[inline]
     pub(super) fn instruction(&mut self, id: VcpuId) -> Result<Option<&Instruction>> {
         self.fetch(id)?;
         let fetched = self.vcpus[id.index()].fetched.as_ref();

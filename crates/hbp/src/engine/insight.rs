@@ -1,6 +1,6 @@
 //! What strategies and hiding modes may ask of a stopped vCPU, and which shortcuts are safe.
 
-use hbp_core::{EventKind, GuestMemory, Gva, Registers, Result, Rights, VcpuId};
+use hbp_core::{EventKind, Gpa, GuestMemory, Gva, Registers, Result, Rights, VcpuId};
 use hbp_emulate::Bus;
 use hbp_strategy::Stopped;
 use hbp_views::{Ledger, View};
@@ -261,17 +261,13 @@ impl Engine {
     /// Whether the fetched instruction's own bytes execute in `view`.
     #[inline]
     pub(super) fn runs_in(&self, id: VcpuId, view: View) -> bool {
-        self.vcpus[id.index()]
-            .fetched
-            .as_ref()
-            .is_some_and(|fetched| {
-                fetched.spans().all(|(at, _)| {
-                    let summary = self.ledger.summary(at.frame());
-                    summary
-                        .rights(view, &self.info.capabilities)
-                        .contains(Rights::EXECUTE)
-                        && !(summary.in_place() && self.sites.contains_key(&at))
-                })
-            })
+        let runs = |at: Gpa| {
+            self.ledger
+                .rights(view, at.frame())
+                .contains(Rights::EXECUTE)
+                && !(self.ledger.summary(at.frame()).in_place() && self.sites.contains_key(&at))
+        };
+        let fetched = self.vcpus[id.index()].fetched.as_ref();
+        fetched.is_some_and(|fetched| runs(fetched.at) && fetched.rest.is_none_or(runs))
     }
 }
