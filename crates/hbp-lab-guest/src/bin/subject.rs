@@ -87,7 +87,12 @@ fn main() -> io::Result<()> {
 fn run(command: &str, n: u64, code: u64) -> io::Result<u64> {
     match command {
         "tick" => tick(OWN, n),
-        "threads" => thread::scope(|scope| (0..2).for_each(|_| _ = scope.spawn(|| tick(OWN, n)))),
+        // A scope would not wait for them to be gone, and `fork` must find no lock held.
+        "threads" => {
+            for thread in [(); 2].map(|()| thread::spawn(move || tick(OWN, n))) {
+                thread.join().expect("a tick failed");
+            }
+        }
         "child" => wait_for(fork(|| tick(CHILD, n))),
         "converse" => converse(n)?,
         "exec" => return Err(Command::new("/bin/subject").exec()),
