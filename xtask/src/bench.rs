@@ -8,6 +8,7 @@ use clap::{Args, FromArgMatches};
 use crate::lab::Lab;
 
 const OUT_IN_DOM0: &str = "/root/study";
+const PACKAGES: [&str; 3] = ["hbp-bench", "hbp-cli", "hbp-workload"];
 const LIMIT_SECONDS: &str = "7200";
 const ON_ONE_CPU: [&str; 6] = ["strategies", "pairs", "costs", "bare", "trace", "scale"];
 const ON_TWO_CPUS: [&str; 3] = ["strategies", "bare", "spin"];
@@ -93,6 +94,9 @@ impl Bench {
             .transpose()?;
         let patched = patched.map(|image| format!("--xen-image={}", image.display()));
         words.extend(patched.as_deref());
+        // Optimising the examples too would take minutes.
+        words.push("--no-hbp");
+        words.extend(PACKAGES.into_iter().flat_map(|package| ["-p", package]));
         words.extend(self.lab.iter().map(String::as_str));
         words.extend(["--", "lab-study", OUT_IN_DOM0, &samples]);
         words.extend(parts);

@@ -24,9 +24,9 @@ const GUEST: &str = "guest";
 const SPIN: Duration = Duration::from_millis(1);
 /// Enough for the mean to include several batches of output.
 const TRACE_SAMPLES: usize = 1000;
-const QUICK: &[Workload] = &[ExecBp, ReadBp, Alternate, Robustness];
+const QUICK: &[Workload] = &[ExecBp, ReadBp, Alternate];
 /// These take up to 8,192 events a sample, each a few milliseconds of wall time.
-const SLOW: &[Workload] = &[ExecPage, ReadPage, ReadPage8];
+const SLOW: &[Workload] = &[ExecPage, ReadPage, ReadPage8, Robustness];
 
 #[derive(Parser)]
 struct Arguments {
@@ -163,6 +163,8 @@ async fn pair(
         && (is_preset || names == ("auto", "flip") || names == ("no-exec", "auto"));
     if parts.contains(&Part::Scans) || is_shown || parts.contains(&Part::Strategies) && is_default {
         workloads.extend(SLOW);
+    } else if parts.contains(&Part::Pairs) && names.1 == "auto" {
+        workloads.push(Robustness);
     }
     match study
         .pairs(&[(strategy.clone(), hiding.clone())], &workloads)

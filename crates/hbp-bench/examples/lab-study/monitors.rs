@@ -166,7 +166,7 @@ impl Monitor for Trace {
         trace.signal(Signal::INT);
         let summary = trace.wait().stderr;
         let words: Vec<_> = summary.split_whitespace().collect();
-        let events = words.windows(2).rfind(|pair| pair[1].starts_with("event"));
+        let events = words.windows(2).find(|pair| pair[1].starts_with("event"));
         let events = events.and_then(|pair| pair[0].replace(',', "").parse().ok());
         let events = events
             .ok_or_else(|| Error::new(ErrorKind::Host, format!("no summary in {summary:?}")))?;

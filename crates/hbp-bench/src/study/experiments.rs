@@ -26,6 +26,7 @@ impl Study {
                 workload,
                 visible: false,
             };
+            self.prepare().await?;
             let answer = self.sample(row).await?;
             let nothing_to_count = Tally::new(answer.calls, 0);
             self.conclude(row, answer, nothing_to_count)?;
@@ -133,7 +134,7 @@ impl Study {
                 workload,
                 visible: hiding == "none",
             };
-            self.mailbox.settle(&self.guest).await?;
+            self.prepare().await?;
             monitor
                 .arm(self.mailbox.translate(&self.guest, SITE).await?)
                 .await?;

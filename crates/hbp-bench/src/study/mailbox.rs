@@ -3,13 +3,15 @@
 use std::time::{Duration, Instant};
 
 use hbp::{Error, ErrorKind, Gpa, Guest, Gva, Location, Result};
-use hbp_workload::mailbox::{MAGIC, VERSION, Word};
+use hbp_workload::layout::{MAILBOX, PAGE_SIZE};
+use hbp_workload::mailbox::{CAPACITY, MAGIC, VERSION, Word};
 use hbp_workload::{PROGRAM, Workload};
 
 /// Each look disturbs one sample, so looks get rarer while an order lasts.
 const FIRST_LOOK: Duration = Duration::from_millis(20);
 const RAREST_LOOK: Duration = Duration::from_millis(320);
 /// Orders are sized to take under a second, unless one sample takes longer.
+const OVERDUE: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_secs(120);
 const WORDS: usize = Word::Wrong as usize + 1;
 
@@ -17,6 +19,8 @@ const WORDS: usize = Word::Wrong as usize + 1;
 pub(super) struct Mailbox {
     pub(super) pid: u32,
     pub(super) ticks_per_second: u64,
+    /// Its locked pages. Using these spares the samples a search for the process at each look.
+    pages: Vec<Gpa>,
 }
 
 /// What the guest reports of some samples.
@@ -81,6 +85,7 @@ impl Mailbox {
         Ok(Self {
             pid,
             ticks_per_second,
+            pages: Vec::new(),
         })
     }
 
@@ -89,10 +94,19 @@ impl Mailbox {
         guest.translate(self.at(address)).await.map_err(ended)
     }
 
-    /// Waits until no order is open, as one can be after an interrupted study. Returns the header.
-    pub(super) async fn settle(&self, guest: &Guest) -> Result<Vec<u64>> {
-        // A physical look spares the guest's CPU a search for the process.
-        let at = Location::Physical(self.translate(guest, Word::Magic.address()).await?);
+    /// Gets ready for a series of up to `samples`. An interrupted study can have left an order open.
+    pub(super) async fn prepare(&mut self, guest: &Guest, samples: usize) -> Result<()> {
+        let end = Word::Samples.address() + 8 * samples.min(CAPACITY) as u64;
+        self.pages.clear();
+        for page in (MAILBOX..end).step_by(PAGE_SIZE) {
+            self.pages.push(self.translate(guest, page).await?);
+        }
+        self.settle(guest).await.map(drop)
+    }
+
+    /// Waits until no order is open. Returns the header.
+    async fn settle(&self, guest: &Guest) -> Result<Vec<u64>> {
+        let at = self.physical(MAILBOX);
         let (start, mut pause) = (Instant::now(), FIRST_LOOK);
         loop {
             let header = words(guest, at, WORDS).await?;
@@ -106,7 +120,7 @@ impl Mailbox {
             if start.elapsed() > PATIENCE {
                 return Err(broken(format!("has not answered for {PATIENCE:?}")));
             }
-            if pause == RAREST_LOOK {
+            if start.elapsed() > OVERDUE {
                 self.translate(guest, Word::Magic.address()).await?;
             }
             tokio::time::sleep(pause).await;
@@ -114,7 +128,7 @@ impl Mailbox {
         }
     }
 
-    /// Has the guest take `count` samples, at most the mailbox's capacity.
+    /// Has the guest take `count` samples, at most as many as it was prepared for.
     pub(super) async fn order(
         &self,
         guest: &Guest,
@@ -129,7 +143,7 @@ impl Mailbox {
         ];
         for (word, value) in order {
             guest
-                .write(self.at(word.address()), &value.to_le_bytes())
+                .write(self.physical(word.address()), &value.to_le_bytes())
                 .await
                 .map_err(ended)?;
         }
@@ -140,13 +154,21 @@ impl Mailbox {
                 Error::new(ErrorKind::BadGuestData, cause).cure("see what it printed in the guest")
             );
         }
+        let mut ticks = Vec::with_capacity(count);
+        while ticks.len() < count {
+            let at = self.physical(Word::Samples.address() + 8 * ticks.len() as u64);
+            ticks.extend(words(guest, at, (count - ticks.len()).min(PAGE_SIZE / 8)).await?);
+        }
         Ok(Answer {
-            ticks: words(guest, self.at(Word::Samples.address()), count)
-                .await
-                .map_err(ended)?,
+            ticks,
             calls: header[Word::Calls as usize],
             wrong: header[Word::Wrong as usize],
         })
+    }
+
+    fn physical(&self, address: u64) -> Location {
+        let page = self.pages[(address - MAILBOX) as usize / PAGE_SIZE];
+        Location::Physical(page + Gva(address).offset() as u64)
     }
 
     fn at(&self, address: u64) -> Location {

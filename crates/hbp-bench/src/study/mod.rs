@@ -110,11 +110,17 @@ impl Study {
         }
     }
 
+    async fn prepare(&mut self) -> Result<()> {
+        self.mailbox
+            .prepare(&self.guest, self.options.samples)
+            .await
+    }
+
     /// Attaches anew, unless the attachment has these caches already. With `None` it only reads.
     async fn attach_with(&mut self, caches: Option<Caches>) -> Result<()> {
         if self.caches != caches {
             // An attachment that a signal has ended fails here, and is not replaced.
-            self.mailbox.settle(&self.guest).await?;
+            self.prepare().await?;
             self.guest.detach().await?;
             let attach = (self.connect)()?;
             self.guest = match caches {

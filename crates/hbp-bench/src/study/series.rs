@@ -43,7 +43,7 @@ impl Row<'_> {
 impl Study {
     /// Measures `row` under a breakpoint or watch with an empty handler.
     pub(super) async fn measure(&mut self, row: Row<'_>, trap: Builder) -> Result<()> {
-        self.mailbox.settle(&self.guest).await?;
+        self.prepare().await?;
         let mut trap = trap.on_hit(|_| Ok(())).await?;
         let before = self.guest.stats().await;
         let answer = self.sample(row).await?;
