@@ -366,3 +366,20 @@ async fn a_breakpoint_follows_pageable_kernel_code_out_of_memory_and_back() -> R
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn process_events_are_streamed_and_system_calls_are_refused() -> Result<()> {
+    let windows = boot()?;
+    let guest = attach(&windows).await?;
+    let refusal = guest.syscalls().stream().await.unwrap_err();
+    assert!(refusal.to_string().contains("NtCreateFile"), "{refusal}");
+
+    let mut events = guest.process_events().stream().await?;
+    start(&windows, "cmd.exe")?;
+    let first = drain(&mut events)?.remove(0);
+    assert_eq!(
+        (&*first.process.name, first.step),
+        ("cmd.exe", hbp::ProcessStep::Started)
+    );
+    leave(guest, &windows).await
+}

@@ -127,3 +127,22 @@ fn the_man_page_and_completions_know_every_option() {
     assert!(run("man").out.contains(r"\-\-rate\-limit"));
     assert!(run("completions bash").out.contains("--rate-limit"));
 }
+
+#[test]
+fn a_system_call_has_its_arguments_and_shares_a_number_with_its_return() {
+    let records = records("syscalls sim: --only openat --count 2");
+    let (entry, end) = (&records[0], &records[1]);
+    assert_eq!(
+        [&entry["kind"], &end["kind"]],
+        ["syscall", "syscall-return"]
+    );
+    assert_eq!([&entry["name"], &entry["abi"]], ["openat", "x86-64"]);
+    assert_eq!(entry["params"]["dirfd"], "AT_FDCWD");
+    assert_eq!(
+        (&entry["call"], &end["result"]),
+        (&end["call"], &"0x3".into())
+    );
+
+    let text = run("syscalls sim: --only close --count 2").out;
+    assert!(text.contains("] close(3) = 0 #1\n"), "{text}");
+}
