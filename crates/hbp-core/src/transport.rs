@@ -131,7 +131,7 @@ pub trait Transport: GuestMemory + Send {
     }
 
     /// Makes `frame` show the contents of `Some(other)` in `view`, or its own again. Its rights in
-    /// that view are unspecified afterwards.
+    /// that view are unspecified afterwards. `None` may reset the frame in every other view too.
     fn remap(&mut self, _view: ViewId, _frame: Gfn, _to: Option<Gfn>) -> Result<()> {
         Err(lacking("views"))
     }

@@ -165,6 +165,15 @@ impl Transport for Xen {
     }
 
     fn remap(&mut self, view: ViewId, frame: Gfn, to: Option<Gfn>) -> Result<()> {
+        // Removing a view's entry makes each vCPU of a PVH guest skip its next resume, so that a
+        // reply's registers land later, in other code (`mapcache_invalidate` in Xen's ioreq.c).
+        // Rewriting the host's entry ends the remap too, in every view, and has no such effect.
+        if to.is_none()
+            && self.monitor.is_some()
+            && self.call(|control| control.is_backed(frame.0))?
+        {
+            return self.set_rights(ViewId::HOST, &[(frame, Rights::ALL)]);
+        }
         self.call(|control| control.remap(view, frame, to))
     }
 

@@ -143,29 +143,29 @@ async fn other_vcpus_go_on_while_an_async_handler_waits() {
 
 #[tokio::test]
 async fn an_async_handler_that_is_late_or_panics_is_reported_and_its_vcpu_goes_on() {
-    let rig = Rig::new(Duration::from_millis(500)).await;
-    let handler = rig.breakpoint().on_hit_async(async |hit| {
-        let change = |hit: &mut hbp::Hit<'_>| Ok(std::mem::take(&mut hit.registers_mut().rdi));
-        match hit.with(change).await? {
-            1 => pending().await,
-            2 => panic!("in the future"),
-            _ => hit.with(|_| panic!("in a visit")).await,
-        }
-    });
-    let mut handler = handler.await.unwrap();
-    for (argument, cause) in [
-        (1, "missed its deadline"),
-        (2, "in the future"),
-        (3, "in a visit"),
+    for (argument, deadline, cause) in [
+        (1, Duration::from_secs(1), "missed its deadline"),
+        (2, LONG, "in the future"),
+        (3, LONG, "in a visit"),
     ] {
+        let rig = Rig::new(deadline).await;
+        let handler = rig.breakpoint().on_hit_async(async |hit| {
+            let change = |hit: &mut hbp::Hit<'_>| Ok(std::mem::take(&mut hit.registers_mut().rdi));
+            match hit.with(change).await? {
+                1 => pending().await,
+                2 => panic!("in the future"),
+                _ => hit.with(|_| panic!("in a visit")).await,
+            }
+        });
+        let mut handler = handler.await.unwrap();
         rig.doubles(0, argument);
         let error = handler.next_error().await.unwrap();
         assert!(
             error.kind() == ErrorKind::Handler && error.cause().contains(cause),
             "{error}"
         );
+        assert_eq!(handler.ended(), None);
     }
-    assert_eq!(handler.ended(), None);
 }
 
 #[tokio::test]
@@ -211,7 +211,7 @@ async fn a_slow_consumer_is_told_how_many_values_it_lost_and_where() {
 
 #[tokio::test]
 async fn a_lossless_queue_holds_the_vcpus_back_and_loses_nothing() {
-    let rig = Rig::new(SHORT * 10).await;
+    let rig = Rig::new(LONG).await;
     let capture = rig
         .breakpoint()
         .queue(1)

@@ -1,6 +1,7 @@
 //! Guests that come and go.
 
-use std::sync::mpsc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use hbp::{Attach, Captures, End, ErrorKind, News};
@@ -8,7 +9,7 @@ use hbp_sim::Machine;
 use hbp_sim::linux::Linux;
 
 use super::{physical, quick_attach};
-use crate::{DOUBLE, attach_to};
+use crate::DOUBLE;
 
 fn machine() -> Machine {
     Machine::builder().memory(64 << 20).build().unwrap()
@@ -19,6 +20,17 @@ fn boot(machine: &Machine, kaslr: bool) -> Linux {
         .kaslr(kaslr)
         .boot_on(machine.clone())
         .unwrap()
+}
+
+/// Until the flag is set, hbp meets a machine without a kernel, never one that is half laid out.
+fn attach_once_up(machine: &Machine) -> (Attach, Arc<AtomicBool>) {
+    let (machine, up) = (machine.clone(), Arc::new(AtomicBool::new(false)));
+    let is_up = up.clone();
+    let attach = Attach::via(move || match is_up.load(SeqCst) {
+        true => machine.connect(),
+        false => Machine::new().connect(),
+    });
+    (attach.reattach(), up)
 }
 
 async fn next_coming_or_going(news: &mut Captures<News>) -> News {
@@ -60,11 +72,9 @@ async fn after_a_reboot_symbols_are_found_afresh_and_addresses_end() {
     for at_once in [true, false] {
         let machine = machine();
         let first = boot(&machine, false);
-        let guest = attach_to(&machine)
-            .find_kernel(at_once)
-            .reattach()
-            .await
-            .unwrap();
+        let (attach, up) = attach_once_up(&machine);
+        up.store(true, SeqCst);
+        let guest = attach.find_kernel(at_once).await.unwrap();
         let mut news = guest.news();
         let by_name = guest
             .breakpoint("vfs_read")
@@ -76,6 +86,7 @@ async fn after_a_reboot_symbols_are_found_afresh_and_addresses_end() {
         let old = first.symbol("vfs_read").unwrap();
         first.init().call("vfs_read", [0; 4]).unwrap();
 
+        up.store(false, SeqCst);
         machine.reboot();
         let gone = next_coming_or_going(&mut news).await;
         assert!(matches!(
@@ -85,9 +96,9 @@ async fn after_a_reboot_symbols_are_found_afresh_and_addresses_end() {
                 ..
             }
         ));
-        // hbp meets a machine without a kernel first.
         tokio::time::sleep(Duration::from_millis(100)).await;
         let second = boot(&machine, true);
+        up.store(true, SeqCst);
         assert!(matches!(
             next_coming_or_going(&mut news).await,
             News::Gap { .. }
@@ -112,10 +123,12 @@ async fn after_a_reboot_symbols_are_found_afresh_and_addresses_end() {
 #[tokio::test]
 async fn a_guest_is_awaited_until_its_kernel_is_up() {
     let machine = machine();
-    let mut attaching = attach_to(&machine).reattach().into_future();
+    let (attach, up) = attach_once_up(&machine);
+    let mut attaching = attach.into_future();
     let early = tokio::time::timeout(Duration::from_millis(100), &mut attaching);
     assert!(early.await.is_err());
     boot(&machine, true);
+    up.store(true, SeqCst);
     let processes = attaching.await.unwrap().processes().await.unwrap();
     assert!(processes.iter().any(|process| process.pid == 1));
 }

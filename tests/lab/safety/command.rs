@@ -1,12 +1,10 @@
 //! How the `hbp` command stops, and what its doctor says. The guest is one that boots at once.
 
-#[path = "../../../crates/hbp-xen/tests/lab/tiny.rs"]
-mod tiny;
-
 use hbp_core::{Monitoring, Transport};
 use hbp_lab::{Guest, Process, Signal, run, sh, spawn, xl};
 use hbp_xen::Xen;
-use tiny::SITE;
+
+use super::tiny::{self, SITE};
 
 const TRACE: &str = "hbp trace tiny phys:0x101000";
 
@@ -68,6 +66,7 @@ fn the_guest_runs_on_however_the_command_ends() {
 #[test]
 #[ignore = "needs the lab"]
 fn a_destroyed_guest_ends_the_command_with_status_3_and_leaves_no_dead_domain() {
+    run("rm -f /run/hbp/*");
     let (guest, _) = busy_guest();
     let (id, trace) = (guest.id().to_string(), tracing());
     xl("destroy tiny");

@@ -4,7 +4,10 @@ mod command;
 mod cycles;
 mod patching;
 mod reattach;
+mod replies;
 mod stops;
+#[path = "../../../crates/hbp-xen/tests/lab/tiny.rs"]
+mod tiny;
 
 use hbp::Gpa;
 use hbp_lab::{Guest, Process};

@@ -40,8 +40,10 @@ impl Rig {
     }
 
     fn interrupt(&mut self, sensor: Process) {
-        sensor.signal(Signal::INT);
-        sensor.signal(Signal::INT);
+        run(&format!(
+            "kill -INT {0}; kill -INT {0}",
+            sensor.pid().unwrap()
+        ));
         assert_eq!(sensor.wait().status, 130);
         self.is_as_found();
     }
@@ -126,6 +128,7 @@ fn is_stopped(sensor: &Process) -> bool {
 #[test]
 #[ignore = "needs the lab"]
 fn every_strategy_survives_every_way_to_stop() {
+    run("rm -f /run/hbp/*");
     let guest = match config().vcpus {
         2 => guest(),
         _ => Guest::builder("pair").vcpus(2).without_kaslr().create(),

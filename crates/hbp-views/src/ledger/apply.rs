@@ -65,35 +65,56 @@ impl Ledger {
 
     /// The guest may run before the next commit, and must neither read nor write a shadow.
     fn unmap_unguarded_shadows(&mut self, frames: &[Gfn]) {
-        for gfn in frames {
-            let Some(frame) = self.frames.get_mut(gfn) else {
-                continue;
-            };
-            for (index, &view) in self.views.iter().enumerate() {
-                if frame.remapped[index] && frame.rights[index].is_none() {
-                    frame.remapped[index] = self.transport.remap(view, *gfn, None).is_err();
-                }
+        for &gfn in frames {
+            let unguarded = self.frames.get(&gfn).is_some_and(|frame| {
+                let mut views = frame.remapped.iter().zip(frame.rights);
+                views.any(|(&remapped, rights)| remapped && rights.is_none())
+            });
+            if unguarded {
+                // The first failure is the one to report.
+                let _ = self.unmap_shadow(gfn);
             }
         }
     }
 
-    fn apply_remaps(&mut self, gfn: Gfn) -> Result<()> {
+    /// Ending one remap may reset the frame in every view, so they all end together.
+    fn unmap_shadow(&mut self, gfn: Gfn) -> Result<()> {
         let views = self.views_in_use();
         let Some(frame) = self.frames.get_mut(&gfn) else {
             return Ok(());
         };
         for &view in views {
-            let wanted = frame.summary.shadowed_in(view);
-            if frame.remapped[view as usize] != wanted {
-                let shadow = frame
-                    .shadow
-                    .as_ref()
-                    .filter(|_| wanted)
-                    .map(|shadow| shadow.frame);
+            frame.rights[view as usize] = None;
+        }
+        for &view in views {
+            if frame.remapped[view as usize] {
+                self.transport.remap(self.views[view as usize], gfn, None)?;
+                frame.remapped[view as usize] = false;
+            }
+        }
+        Ok(())
+    }
+
+    fn apply_remaps(&mut self, gfn: Gfn) -> Result<()> {
+        let views = self.views_in_use();
+        let outdated = self.frames.get(&gfn).is_some_and(|frame| {
+            let ends =
+                |&view: &View| frame.remapped[view as usize] && !frame.summary.shadowed_in(view);
+            views.iter().any(ends)
+        });
+        if outdated {
+            self.unmap_shadow(gfn)?;
+        }
+        let Some(frame) = self.frames.get_mut(&gfn) else {
+            return Ok(());
+        };
+        for &view in views {
+            if frame.summary.shadowed_in(view) && !frame.remapped[view as usize] {
+                let shadow = frame.shadow.as_ref().map(|shadow| shadow.frame);
                 frame.rights[view as usize] = None;
                 self.transport
                     .remap(self.views[view as usize], gfn, shadow)?;
-                frame.remapped[view as usize] = wanted;
+                frame.remapped[view as usize] = true;
             }
         }
         Ok(())
