@@ -82,13 +82,15 @@ mod both_releases {
 mod smp {
     use super::*;
 
-    /// The others' vCPUs take turns on one CPU.
+    /// In the other tests vCPUs take turns on one CPU. Only briefly, since with two CPUs a stepped
+    /// instruction that faults can triple-fault the lab's guest.
     #[tokio::test]
     #[ignore = "needs the lab"]
     async fn vcpus_that_truly_overlap_conform() {
-        run(|strategy, hiding| match (strategy, hiding) {
-            ("repair", "repair") | ("auto", "auto") => Some(Depth::Whole),
-            pair => ONE_OF_EACH.contains(&pair).then_some(Depth::Brief),
+        run(|strategy, hiding| {
+            ONE_OF_EACH
+                .contains(&(strategy, hiding))
+                .then_some(Depth::Brief)
         })
         .await;
     }

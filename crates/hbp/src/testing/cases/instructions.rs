@@ -94,10 +94,11 @@ pub(super) fn the_guests_own_traps_reach_it(trial: &mut Trial<'_>) -> Result<()>
         "* b8 OWN_INT3 ff d0          ; call OWN_INT3, on another page
            cc cd 03 c3                ; int3; int 3; ret",
         "  31 c0 * cc * cd 03 * c3    ; xor eax, eax; int3; int 3; ret",
-        "  9c 9c                      ; pushfq; pushfq
+        // An interrupt that Xen injects after a step would displace the pending trap.
+        "  fa 9c 9c                   ; cli; pushfq; pushfq
            80 4c 24 01 01 9d          ; or byte [rsp + 1], 1; popfq: sets TF
          * 90 * 31 c0                 ; nop; xor eax, eax
-           9d c3                      ; popfq: clears TF; ret",
+           9d fb c3                   ; popfq: clears TF; sti; ret",
     ];
     try_all(trial, in_a_row(&routines), 1)?;
     trial.handled(8)

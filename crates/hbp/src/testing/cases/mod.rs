@@ -75,6 +75,10 @@ pub(super) const CASES: &[Case] = &[
         .two_vcpus()
         .reads()
         .brief(),
-    case!(vcpus::one_writes_while_the_other_hits).two_vcpus(),
-    case!(vcpus::a_queued_hit_goes_with_its_breakpoint).two_vcpus(),
+    case!(vcpus::one_writes_while_the_other_hits)
+        .two_vcpus()
+        .brief(),
+    case!(vcpus::a_queued_hit_goes_with_its_breakpoint)
+        .two_vcpus()
+        .brief(),
 ];
