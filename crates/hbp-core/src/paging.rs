@@ -205,8 +205,8 @@ impl AddressSpace {
         Ok(text)
     }
 
-    /// Writes `bytes` from `address` on, whatever the pages' rights. If any page is absent, nothing
-    /// is written.
+    /// Writes `bytes` from `address` on, whatever the pages' rights. If any page is absent or is
+    /// not RAM, nothing is written.
     pub fn write(
         self,
         memory: &mut dyn GuestMemory,
@@ -216,7 +216,12 @@ impl AddressSpace {
         let mut parts = Vec::new();
         while !bytes.is_empty() {
             let (part, rest) = bytes.split_at(bytes.len().min(address.left_in_page()));
-            parts.push((self.translate(memory, address)?, part));
+            let at = self.translate(memory, address)?;
+            // A table can lead outside RAM, which the write would find out too late.
+            if !parts.is_empty() {
+                memory.read(at, &mut [0])?;
+            }
+            parts.push((at, part));
             (address, bytes) = (address + part.len() as u64, rest);
         }
         parts
