@@ -113,6 +113,18 @@ impl fmt::Debug for Executable {
     }
 }
 
+/// Refuses names that overlap so much that copying them would take far more memory than `file`.
+pub(crate) fn check_names<'a>(
+    file: &[u8],
+    mut names: impl Iterator<Item = &'a [u8]>,
+) -> Result<()> {
+    // Linkers do share the ends of names, which saves a small part.
+    let room = 4 * file.len();
+    let left = names.try_fold(room, |left, name| left.checked_sub(name.len()));
+    left.map(drop)
+        .ok_or_else(|| invalid("its symbols' names add up to more than four times its size"))
+}
+
 pub(crate) fn invalid(cause: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidInput, cause)
         .cure("name a copy of the guest's own 64-bit program or library")

@@ -5,7 +5,7 @@ use object::read::elf::{ElfFile64, Sym};
 use object::{Architecture, LittleEndian as LE, Object};
 
 use crate::Family;
-use crate::executable::{Contents, invalid};
+use crate::executable::{Contents, check_names, invalid};
 
 pub(crate) fn parse(bytes: &[u8]) -> Result<Contents> {
     let damaged = |error| invalid(format!("not a whole 64-bit ELF file ({error})"));
@@ -19,6 +19,10 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Contents> {
     let versions = versions.map_err(damaged)?.unwrap_or_default();
     let (dynamic, full) = (file.elf_dynamic_symbol_table(), file.elf_symbol_table());
     let is_old = |index| versions.version_index(LE, index).is_hidden();
+    for table in [dynamic, full] {
+        let name = |symbol| table.symbol_name(LE, symbol).unwrap_or_default();
+        check_names(bytes, table.iter().map(name))?;
+    }
     let dynamic = dynamic
         .enumerate()
         .map(|(index, symbol)| (symbol, symbol.name(LE, dynamic.strings()), is_old(index)));

@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 
 use super::Image;
 use crate::Family;
-use crate::executable::{Contents, Segment, invalid};
+use crate::executable::{Contents, Segment, check_names, invalid};
 use crate::table::TableBuilder;
 
 pub(crate) fn parse(bytes: &[u8]) -> Result<Contents> {
@@ -39,7 +39,9 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Contents> {
     // An exported name means the export, not a static function that shares it.
     let exported: FxHashSet<_> = exports.iter().map(|export| &*export.name).collect();
     let file = PeFile64::parse(bytes).map_err(|error| invalid(error.to_string()))?;
-    for symbol in file.symbols().filter(ObjectSymbol::is_definition) {
+    let defined = || file.symbols().filter(ObjectSymbol::is_definition);
+    check_names(bytes, defined().filter_map(|it| it.name_bytes().ok()))?;
+    for symbol in defined() {
         let name = symbol.name_bytes().unwrap_or_default();
         if !name.starts_with(b".") && !exported.contains(name) {
             let address = symbol.address().wrapping_sub(file.relative_address_base());

@@ -1,5 +1,6 @@
 //! The files that users hand to hbp for Windows guests, and profiles of every kind.
 
+mod names;
 mod pe;
 mod profile;
 
