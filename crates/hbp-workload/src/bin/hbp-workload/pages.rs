@@ -1,7 +1,7 @@
 //! The pages at fixed addresses, and the only accesses that are made to them.
 
 use std::sync::atomic::AtomicU64;
-use std::{io, mem, ptr, slice};
+use std::{io, mem, slice};
 
 use hbp_workload::layout::*;
 use hbp_workload::mailbox::{CAPACITY, Word};
@@ -37,8 +37,11 @@ impl Pages {
         let mut all_locked = true;
         for (at, size, fill) in locked {
             os::allocate(at, size)?;
-            // SAFETY: just allocated, and writable. Writing gives each page a frame of its own.
-            unsafe { ptr::write_bytes(at as *mut u8, fill, size) };
+            // Not memset: on Bochs with two CPUs, its page faults crash the guest's kernel.
+            for word in (at..at + size as u64).step_by(8) {
+                // SAFETY: just allocated, and writable. Writing gives each page a frame of its own.
+                unsafe { (word as *mut u64).write_volatile(u64::from_le_bytes([fill; 8])) };
+            }
             all_locked &= os::lock(at, size);
         }
         if !all_locked {
