@@ -3,7 +3,9 @@
 //! A client asks the server about each line of its file, so every line switches processes twice.
 //! `time` runs a program and prints the microseconds that it took.
 
-use std::io::{self, BufRead, BufReader, Write};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::Command;
 use std::time::Instant;
@@ -35,9 +37,11 @@ fn serve() -> io::Result<()> {
 
 fn ask(file: &str) -> io::Result<()> {
     let mut server = UnixStream::connect(SOCKET)?;
+    // As a file, the socket is written with `write`, which the benchmark traces, and not `sendto`.
+    let mut questions = File::from(OwnedFd::from(server.try_clone()?));
     for line in std::fs::read_to_string(file)?.split_inclusive('\n') {
-        server.write_all(line.as_bytes())?;
-        io::Read::read_exact(&mut server, &mut [0])?;
+        questions.write_all(line.as_bytes())?;
+        server.read_exact(&mut [0])?;
     }
     Ok(())
 }
