@@ -1,7 +1,7 @@
 //! Builds and runs the lab. `docs/lab.md` is the manual.
 
-mod bindings;
 mod bench;
+mod bindings;
 mod bochs;
 mod boots;
 mod cargo;

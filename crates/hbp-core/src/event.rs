@@ -32,7 +32,7 @@ pub enum EventKind {
     /// It finished an [`Action::Step`], or took a fault or an interrupt instead.
     #[default]
     Stepped,
-    /// It is loading CR3. The write takes effect with the reply.
+    /// It is loading CR3. The registers still hold the old value, and the reply must not set them.
     RootSwitch {
         /// The root being loaded.
         new: Root,

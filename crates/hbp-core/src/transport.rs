@@ -101,8 +101,8 @@ pub trait Transport: GuestMemory + Send {
     /// the event is still unanswered.
     fn reply(&mut self, vcpu: VcpuId, reply: &Reply<'_>) -> Result<()>;
 
-    /// Whether `vcpu` has carried out its last reply. Xen applies registers, emulation, CR3 writes
-    /// and fast steps only when the vCPU next runs, and drops them if monitoring stops first.
+    /// Whether `vcpu` has carried out its last reply. Xen applies registers, emulation and fast
+    /// steps only when the vCPU next runs, and drops them if monitoring stops first.
     fn settled(&mut self, vcpu: VcpuId) -> Result<bool>;
 
     /// A handle that interrupts [`next_event`](Self::next_event).

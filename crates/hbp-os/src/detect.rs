@@ -20,8 +20,9 @@ pub fn detect(
     if let Some(os) = crate::windows::detect(memory, vcpus, profile)? {
         return Ok(os);
     }
-    Err(
-        Error::new(ErrorKind::NotFound, "no 64-bit Linux or Windows kernel is running in the guest")
-            .cure("wait until it has booted"),
+    Err(Error::new(
+        ErrorKind::NotFound,
+        "no 64-bit Linux or Windows kernel is running in the guest",
     )
+    .cure("wait until it has booted"))
 }

@@ -8,7 +8,9 @@ use hbp_os::Process;
 
 use crate::dispatcher::{Command, Link};
 use crate::engine::Engine;
-use crate::{Builder, Captures, End, Kernel, News, ProcessEvent, Stats, Syscall, Target, Watch, hit};
+use crate::{
+    Builder, Captures, End, Kernel, News, ProcessEvent, Stats, Syscall, Target, Watch, hit,
+};
 
 /// An address in a guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -139,7 +139,9 @@ async fn a_followed_child_returns_from_the_call_that_forked_it() {
     blocked.wait().unwrap();
     assert_eq!(taken(&mut calls), [(1, true)]);
     // Any call on this vCPU comes back as the forked one would, but only the first may count.
-    [1, 2].map(|n| call_user(&child, at("double"), [n]));
+    for n in [1, 2] {
+        call_user(&child, at("double"), [n]);
+    }
     assert_eq!(taken(&mut calls), [(1, true)]);
 }
 

@@ -36,6 +36,10 @@ impl Study {
 
     /// Measures those of `pairs` that the guest allows, each with an empty handler. It is an error
     /// if it allows none. The workloads that [`costs`](Self::costs) takes are left out.
+    #[allow(
+        clippy::type_complexity,
+        reason = "an alias would be one more public name"
+    )]
     pub async fn pairs(
         &mut self,
         pairs: &[(Arc<dyn Strategy>, Arc<dyn Hiding>)],
