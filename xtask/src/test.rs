@@ -118,7 +118,7 @@ impl Test {
             run_harness(
                 "documentation",
                 cargo::tool()
-                    .args(["test", "--doc", scope, "--"])
+                    .args(["test", "--doc", "--no-fail-fast", scope, "--"])
                     .args(&self.filter),
                 tally,
             )?;

@@ -17,6 +17,8 @@ use crate::summary::{cpu_time, summary};
 
 /// Records are taken in batches, which spares each hit the waking of another thread.
 const BATCH: Duration = Duration::from_millis(50);
+/// Room for a busy batch, so that it is not copied as it grows.
+const USUAL_CHUNK: usize = 1 << 16;
 /// How long output may be stuck after the user has asked to stop.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
 
@@ -171,7 +173,7 @@ impl<T> Session<'_, T> {
 
     /// Returns whether it took all that there is.
     fn copy_records(&mut self) -> io::Result<bool> {
-        let (mut chunk, room) = (Vec::new(), self.out.room());
+        let (mut chunk, room) = (Vec::with_capacity(USUAL_CHUNK), self.out.room());
         let (mut all, mut last) = (false, None);
         while !all && chunk.len() < room {
             match self.next_record() {

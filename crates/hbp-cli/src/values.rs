@@ -17,8 +17,15 @@ impl Display for Hex {
 }
 
 impl Serialize for Hex {
+    /// A hit has about ten of these, and the formatter would be most of their cost.
     fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
+        let mut buffer = *b"0x0000000000000000";
+        let digits = (self.0 | 1).ilog2() as usize / 4 + 1;
+        let text = &mut buffer[..2 + digits];
+        for (place, digit) in text[2..].iter_mut().rev().enumerate() {
+            *digit = b"0123456789abcdef"[(self.0 >> (4 * place) & 15) as usize];
+        }
+        serializer.serialize_str(str::from_utf8(text).unwrap_or_default())
     }
 }
 
@@ -143,5 +150,20 @@ impl Serialize for Parameters {
             .iter()
             .map(|parameter| &parameter.name);
         serializer.collect_map(names.zip(&self.values))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hexadecimal_is_the_same_in_json_and_in_text() {
+        for value in [0, 1, 0xf, 0x10, 0xabc_def0_1234, u64::MAX] {
+            assert_eq!(
+                serde_json::to_value(Hex(value)).unwrap(),
+                Hex(value).to_string()
+            );
+        }
     }
 }

@@ -17,7 +17,7 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     subject: Subject,
     /// symbol, 'glob*', symbol+0x10, module!symbol, FILE:symbol, 0xVIRTUAL or phys:0xPHYSICAL
-    #[arg(value_name = "TARGET", required = true, help_heading = None::<&str>)]
+    #[arg(value_name = "TARGET", required = true, value_parser = str::parse::<Target>, help_heading = None::<&str>)]
     targets: Vec<Target>,
     /// Report each call's return too
     #[arg(long)]

@@ -194,7 +194,7 @@ fn a_write_is_reported_as_read_and_write_before_any_of_it_lands() {
 }
 
 #[test]
-fn an_exception_survives_a_violation_on_the_way_to_its_handler() {
+fn an_int3_that_meets_a_guard_on_the_way_to_its_handler_is_raised_again() {
     let mut rig = Rig::new();
     rig.machine
         .set_handler(3, rig.add(&[0xb0, 9, 0x48, 0xcf]).0)
@@ -211,7 +211,9 @@ fn an_exception_survives_a_violation_on_the_way_to_its_handler() {
     assert_eq!(rig.violation().gpa.frame(), stack);
     rig.restrict(ViewId::HOST, stack, Rights::ALL);
     rig.answer(Action::Run, None);
-    assert_eq!((job.wait(), rig.machine.counts().breakpoints), (Ok(9), 1));
+    assert!(matches!(rig.event().kind, EventKind::Breakpoint { .. }));
+    rig.answer(Action::Reinject { length: 1 }, None);
+    assert_eq!((job.wait(), rig.machine.counts().breakpoints), (Ok(9), 2));
 }
 
 #[test]

@@ -5,7 +5,7 @@
 //!
 //! ```no_run
 //! hbp::testing::check(hbp::strategy::Interpret)?;
-//! # hbp::Result::Ok(())
+//! # Ok::<(), hbp::Error>(())
 //! ```
 
 mod arena;
