@@ -85,27 +85,29 @@ fn react(signal: i32) {
         .filter_map(|(link, action)| Some((link.upgrade()?, *action)));
     // One that has ended must not go on swallowing signals.
     let links: Vec<_> = alive.filter(|(link, _)| link.end().is_none()).collect();
-    if STOPPING.contains(&signal) {
-        let (left, all_left) = mpsc::channel::<()>();
-        let suspend = |(link, _): &(Arc<Link>, OnSignal)| {
-            let (resume, resumed) = mpsc::channel::<()>();
-            link.send(Command::Suspend {
-                left: left.clone(),
-                resumed,
-            });
-            resume
-        };
-        let _resume_when_dropped: Vec<_> = links.iter().map(suspend).collect();
-        drop(left);
+    let stops = STOPPING.contains(&signal);
+    let handled = !stops && links.iter().any(|(_, action)| *action == OnSignal::Detach);
+    // Streams stay open meanwhile, or `main` could return before the signal has had its effect.
+    let (left, all_left) = mpsc::channel::<()>();
+    let suspend = |(link, _): &(Arc<Link>, OnSignal)| {
+        let (resume, resumed) = mpsc::channel::<()>();
+        link.send(Command::Suspend {
+            left: left.clone(),
+            resumed,
+        });
+        resume
+    };
+    let _resume_when_dropped: Vec<_> = links.iter().filter(|_| !handled).map(suspend).collect();
+    drop(left);
+    if stops {
         let _ = all_left.recv();
-        let _ = emulate_default_handler(signal);
-        return;
+    } else {
+        links
+            .iter()
+            .for_each(|(link, _)| link.send(Command::Detach));
+        links.iter().for_each(|(link, _)| link.wait_until_left());
     }
-    links
-        .iter()
-        .for_each(|(link, _)| link.send(Command::Detach));
-    links.iter().for_each(|(link, _)| link.wait_until_left());
-    if !links.iter().any(|(_, action)| *action == OnSignal::Detach) {
+    if !handled {
         let _ = emulate_default_handler(signal);
     }
 }
