@@ -86,7 +86,7 @@ mod smp {
     /// instruction that faults can triple-fault the lab's guest.
     #[tokio::test]
     #[ignore = "needs the lab"]
-    async fn vcpus_that_truly_overlap_conform() {
+    async fn races_between_two_vcpus_conform() {
         run(|strategy, hiding| {
             ONE_OF_EACH
                 .contains(&(strategy, hiding))

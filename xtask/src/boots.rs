@@ -37,10 +37,10 @@ pub(crate) const BOOTS: &[Boot] = &[
     },
     Boot {
         name: "smp",
+        // On two emulated CPUs Linux sometimes crashes with nothing attached, even as it boots.
         config: || {
             Ok(Config {
                 vcpus: 2,
-                cpus: 2,
                 ..Config::default()
             })
         },
