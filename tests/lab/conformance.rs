@@ -82,8 +82,8 @@ mod both_releases {
 mod smp {
     use super::*;
 
-    /// In the other tests vCPUs take turns on one CPU. Only briefly, since with two CPUs a stepped
-    /// instruction that faults can triple-fault the lab's guest.
+    /// Brief, so that it can be run with `--cpus 2` too, where a stepped instruction that faults can
+    /// triple-fault the lab's guest.
     #[tokio::test]
     #[ignore = "needs the lab"]
     async fn races_between_two_vcpus_conform() {
