@@ -105,11 +105,11 @@ impl Dispatcher {
                     command => self.obey(command)?,
                 }
             }
-            let (mut stop, idle) = link.with_engine(|engine| {
+            let (stop, idle) = link.with_engine(|engine| {
                 self.hand_back(engine, finished.take())?;
                 Ok((self.next_stop(engine)?, !engine.is_monitoring()))
             })?;
-            if let Some(stop) = stop.take() {
+            if let Some(stop) = stop {
                 finished = self.deliver(stop)?;
             } else if idle && !link.has_commands() {
                 thread::park_timeout(IDLE_CHECK);

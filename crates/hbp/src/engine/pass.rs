@@ -59,7 +59,7 @@ impl Engine {
         }
     }
 
-    /// The way of the oldest breakpoint on this instruction, or else on its page.
+    /// The way of the newest breakpoint on this instruction, or else its page's.
     #[inline]
     fn way_past(&self, at: Gpa) -> Option<Arc<Way>> {
         match self.sites.get(&at) {
