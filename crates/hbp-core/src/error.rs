@@ -33,6 +33,20 @@ pub enum ErrorKind {
     Lost,
 }
 
+/// What became of a guest that is [gone](ErrorKind::GuestGone), as far as its transport can tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Fate {
+    /// It was shut down, destroyed or taken off this host, or it crashed.
+    Ended,
+    /// It rebooted.
+    Rebooted,
+    /// Only the connection is lost. The guest runs on, with hbp's changes still in it.
+    CutOff,
+    /// It has either ended or been cut off.
+    Unknown,
+}
+
 /// Says what failed, on what, and what to do about it.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Error(Box<Details>);
@@ -40,6 +54,7 @@ pub struct Error(Box<Details>);
 #[derive(Clone, PartialEq, Eq)]
 struct Details {
     kind: ErrorKind,
+    fate: Option<Fate>,
     cause: String,
     cure: Option<String>,
 }
@@ -49,9 +64,17 @@ impl Error {
     pub fn new(kind: ErrorKind, cause: impl Into<String>) -> Self {
         Self(Box::new(Details {
             kind,
+            fate: None,
             cause: cause.into(),
             cure: None,
         }))
+    }
+
+    /// A transport's error of kind [`GuestGone`](ErrorKind::GuestGone).
+    pub fn gone(fate: Fate, cause: impl Into<String>) -> Self {
+        let mut error = Self::new(ErrorKind::GuestGone, cause);
+        error.0.fate = Some(fate);
+        error
     }
 
     /// Adds what the user can do about it.
@@ -71,6 +94,11 @@ impl Error {
     /// What kind of thing went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
+    }
+
+    /// What became of the guest, if this error was made by [`gone`](Self::gone).
+    pub fn fate(&self) -> Option<Fate> {
+        self.0.fate
     }
 
     /// What went wrong, without the cure.

@@ -19,7 +19,7 @@ mod transport;
 
 pub use address::{Gfn, Gpa, Gva, PAGE_SIZE, Root, VcpuId, ViewId};
 pub use capabilities::Capabilities;
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Fate, Result};
 pub use event::{Action, Event, EventKind, LoadData, Reply, Violation};
 pub use finding::{Finding, Verdict};
 pub use memory::{CacheCounts, GuestMemory};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use hbp_core::{
-    Action, ErrorKind, Event, EventKind, Gfn, Gpa, GuestMemory, Gva, LoadData, Reply, Result,
+    Action, ErrorKind, Event, EventKind, Fate, Gfn, Gpa, GuestMemory, Gva, LoadData, Reply, Result,
     Rights, Transport, VcpuId, Verdict, ViewId,
 };
 use hbp_kvmi::{Kvmi, Options};
@@ -355,7 +355,7 @@ fn an_unhook_or_a_new_vcpu_is_reported_once_and_leaves_time_to_clean_up() -> Res
 
 #[test]
 fn only_a_reset_changes_the_boot() -> Result<()> {
-    for reset in [false, true] {
+    for (reset, fate) in [(false, Fate::CutOff), (true, Fate::Rebooted)] {
         let mut rig = Rig::new(1)?;
         let boot = rig.kvmi.info().boot.clone();
         match reset {
@@ -364,8 +364,8 @@ fn only_a_reset_changes_the_boot() -> Result<()> {
         }
         let error = rig.event().unwrap_err();
         assert_eq!(
-            (error.kind(), error.cause().contains("rebooted")),
-            (ErrorKind::GuestGone, reset)
+            (error.kind(), error.fate()),
+            (ErrorKind::GuestGone, Some(fate))
         );
         assert_eq!(rig.kvmi.pause(), Err(error));
         assert_eq!(rig.peer.connect()?.info().boot != boot, reset);

@@ -41,7 +41,7 @@ use hbp_core::{Capabilities, Error, ErrorKind, Gfn, GuestInfo, Monitoring, Resul
 use rustix::event::{EventfdFlags, eventfd};
 
 pub use diagnose::{diagnose, diagnose_with};
-use fate::Fate;
+use fate::Lookout;
 use greeting::Greeting;
 use link::Link;
 pub use options::Options;
@@ -88,7 +88,7 @@ impl Kvmi {
         let mut capabilities = Capabilities::KVMI;
         capabilities.views = options.views;
         let info = GuestInfo::new(name.clone(), greeting.boot(), host.vcpus, capabilities);
-        link.fate = Some(Fate {
+        link.lookout = Some(Lookout {
             socket: listener,
             name,
             greeting,

@@ -14,7 +14,7 @@ use rustix::net::{RecvFlags, SendFlags};
 
 use crate::command::{Command, Id};
 use crate::event::{Notice, Ticket, Verdict};
-use crate::fate::Fate;
+use crate::fate::Lookout;
 use crate::socket::{Deadline, poll, readable};
 use crate::wire::{self, Fields, HEADER, Header, STATUS, malformed, refusal};
 
@@ -49,7 +49,7 @@ pub(crate) struct Link {
     broken: Option<Error>,
     pub events: VecDeque<Notice>,
     pub patience: Duration,
-    pub fate: Option<Fate>,
+    pub lookout: Option<Lookout>,
 }
 
 impl Link {
@@ -67,7 +67,7 @@ impl Link {
             broken: None,
             events: VecDeque::new(),
             patience,
-            fate: None,
+            lookout: None,
         }
     }
 
@@ -254,7 +254,7 @@ impl Link {
     pub(crate) fn break_off(&mut self, error: Error) -> Error {
         // It fails only if the connection is closed already.
         let _ = self.stream.shutdown(Shutdown::Both);
-        self.fate = None;
+        self.lookout = None;
         self.broken.insert(error).clone()
     }
 
@@ -265,7 +265,10 @@ impl Link {
                  if not, look in its log for a kernel without KVMi",
             )
         };
-        let error = self.fate.take().map_or_else(refused, Fate::learn);
+        let error = self
+            .lookout
+            .take()
+            .map_or_else(refused, Lookout::learn_fate);
         self.break_off(error)
     }
 

@@ -101,14 +101,13 @@ impl Xen {
     fn hear_news(&mut self) -> Result<()> {
         let end = self.watcher.take_news();
         self.cache.clear();
-        let Some(end) = end else { return Ok(()) };
+        let Some((fate, words)) = end else {
+            return Ok(());
+        };
         // Any mapping keeps the dead domain in Xen's list.
         self.forget_ring();
         *self.watcher.standby() = None;
-        Err(Error::new(
-            ErrorKind::GuestGone,
-            format!("{} {end}", self.info.name),
-        ))
+        Err(Error::gone(fate, format!("{} {words}", self.info.name)))
     }
 
     /// Xen has no one `errno` for a dead domain, so every failure asks after the guest.

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use hbp_core::Result;
+use hbp_core::{Fate, Result};
 
 use crate::channel::Bell;
 use crate::control::Control;
@@ -17,6 +17,12 @@ const PERIOD: Duration = Duration::from_millis(100);
 
 /// A guest can swap one frame for another and keep its size, so no mapping lasts beyond two seconds.
 const PERIODS_PER_FLUSH: u32 = 20;
+
+/// How a guest ended, and the words for it.
+type End = (Fate, &'static str);
+
+const REBOOTED: End = (Fate::Rebooted, "rebooted");
+const DESTROYED: End = (Fate::Ended, "was destroyed");
 
 pub(crate) struct Watcher {
     shared: Arc<Shared>,
@@ -29,7 +35,7 @@ struct Shared {
     uuid: [u8; 16],
     /// The guest has ended, or mappings may be stale.
     news: AtomicBool,
-    end: OnceLock<&'static str>,
+    end: OnceLock<End>,
     /// Kept here so that an idle guard keeps no dead domain alive.
     standby: Mutex<Option<Ring>>,
 }
@@ -64,7 +70,7 @@ impl Watcher {
     }
 
     /// How the guest ended, if it is known to have. That stays news for good.
-    pub(crate) fn take_news(&self) -> Option<&'static str> {
+    pub(crate) fn take_news(&self) -> Option<End> {
         self.shared.news.swap(false, Ordering::SeqCst);
         let end = *self.shared.end.get()?;
         self.shared.news.store(true, Ordering::SeqCst);
@@ -123,8 +129,8 @@ impl Shared {
                 Some(end) => end,
                 None => return Some(status),
             },
-            None if self.has_successor() => "rebooted",
-            None => "was destroyed",
+            None if self.has_successor() => REBOOTED,
+            None => DESTROYED,
         };
         self.end.get_or_init(|| end);
         self.news.store(true, Ordering::SeqCst);
@@ -139,15 +145,15 @@ impl Shared {
     }
 }
 
-fn ending(flags: u32) -> Option<&'static str> {
+fn ending(flags: u32) -> Option<End> {
     let dying = flags & sys::XEN_DOMINF_dying != 0;
     match State::after_shutdown(flags) {
-        None => dying.then_some("was destroyed"),
+        None => dying.then_some(DESTROYED),
         // After a checkpoint or a failed migration it runs on, with our changes still in place.
-        Some(State::Suspended) => dying.then_some("was saved or migrated"),
-        Some(State::Rebooting) => Some("rebooted"),
-        Some(State::Crashed) => Some("crashed"),
-        Some(_) => Some("shut down"),
+        Some(State::Suspended) => dying.then_some((Fate::Ended, "was saved or migrated")),
+        Some(State::Rebooting) => Some(REBOOTED),
+        Some(State::Crashed) => Some((Fate::Ended, "crashed")),
+        Some(_) => Some((Fate::Ended, "shut down")),
     }
 }
 
@@ -162,8 +168,8 @@ mod tests {
         assert_eq!(ending(stopped(sys::SHUTDOWN_suspend)), None);
         assert_eq!(
             ending(stopped(sys::SHUTDOWN_reboot) | sys::XEN_DOMINF_dying),
-            Some("rebooted")
+            Some((Fate::Rebooted, "rebooted"))
         );
-        assert_eq!(ending(stopped(0)), Some("shut down"));
+        assert_eq!(ending(stopped(0)), Some((Fate::Ended, "shut down")));
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use hbp_core::{Error, ErrorKind, Event, GuestInfo, Result, Waker};
+use hbp_core::{Error, Event, Fate, GuestInfo, Result, Waker};
 
 use super::refusal;
 use crate::Machine;
@@ -97,14 +97,14 @@ impl Connection {
     }
 
     fn check_guest(&self, state: &State) -> Result<()> {
-        let fate = match (state.boot == self.info.boot, state.destroyed) {
+        let (fate, words) = match (state.boot == self.info.boot, state.destroyed) {
             (true, false) => return Ok(()),
-            (true, true) => "was destroyed",
-            (false, _) => "rebooted",
+            (true, true) => (Fate::Ended, "was destroyed"),
+            (false, _) => (Fate::Rebooted, "rebooted"),
         };
-        Err(Error::new(
-            ErrorKind::GuestGone,
-            format!("guest {} {fate}", self.info.name),
+        Err(Error::gone(
+            fate,
+            format!("guest {} {words}", self.info.name),
         ))
     }
 

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use hbp_core::{Error, ErrorKind, Result};
+use hbp_core::{Error, ErrorKind, Fate, Result};
 use tokio::sync::oneshot;
 
 use super::{Command, Dispatcher, contain};
@@ -99,7 +99,7 @@ impl Dispatcher {
         let last_boot = self.link.info().boot;
         if !last_boot.is_empty() && last_boot != engine.info().boot {
             if !awaited {
-                return Err(Error::new(ErrorKind::GuestGone, "the guest rebooted"));
+                return Err(Error::gone(Fate::Rebooted, "the guest rebooted"));
             }
             let outdated = self
                 .sensors
@@ -166,11 +166,30 @@ fn may_pass(error: &Error) -> bool {
 }
 
 fn end_by(error: Error) -> End {
-    match error.kind() {
-        ErrorKind::GuestGone if error.cause().contains("rebooted") => End::Rebooted,
-        ErrorKind::GuestGone if error.cause().contains("still runs") => End::Failed(error),
-        ErrorKind::GuestGone => End::Destroyed,
-        ErrorKind::Detached => End::Detached,
+    match (error.kind(), error.fate()) {
+        (_, Some(Fate::Rebooted)) => End::Rebooted,
+        (_, Some(Fate::CutOff)) => End::Failed(error),
+        (ErrorKind::GuestGone, _) => End::Destroyed,
+        (ErrorKind::Detached, _) => End::Detached,
         _ => End::Failed(error),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use hbp_sim::Machine;
+
+    use crate::{Attach, End};
+
+    #[tokio::test]
+    async fn a_guests_name_has_no_say_in_how_it_ended() {
+        for name in ["rebooted-nightly", "still runs"] {
+            let machine = Machine::builder().name(name).build().unwrap();
+            let connector = machine.clone();
+            let attach = Attach::via(move || connector.connect());
+            let guest = attach.find_kernel(false).await.unwrap();
+            machine.destroy();
+            assert_eq!(guest.ended().await, End::Destroyed, "{name}");
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use hbp_core::{Action, ErrorKind, Result, VcpuId};
+use hbp_core::{Action, ErrorKind, Fate, Result, VcpuId};
 use hbp_views::View;
 
 use super::Engine;
@@ -22,13 +22,13 @@ impl Engine {
         self.close()
     }
 
-    /// The guest is gone, and hbp's changes with it. But if a KVMi guest may only be cut off, the
+    /// The guest is gone, and hbp's changes with it. But if it may only be cut off, the
     /// journal stays; and if it is known to run on, this fails, so that a guard recovers it.
     pub(crate) fn abandon(&mut self) -> Result<()> {
         self.opened = false;
         match self.check_alive() {
-            Err(error) if error.cause().contains("still runs") => return Err(error),
-            Err(error) if error.cause().contains("dropped its connection") => {}
+            Err(error) if error.fate() == Some(Fate::CutOff) => return Err(error),
+            Err(error) if error.fate() == Some(Fate::Unknown) => {}
             _ => self.ledger.abandon(),
         }
         Ok(())
