@@ -1,4 +1,4 @@
-//! How the guest's reads of a trapped page are answered.
+//! The [`Hiding`] trait and the built-in hiding modes.
 
 use std::sync::Arc;
 
@@ -8,6 +8,40 @@ use crate::{Stopped, needs};
 
 /// A way to keep int3s from the guest's sight. Writes are not its business: they always land as if
 /// hbp were not there.
+///
+/// Give one to a breakpoint's `hiding`, and test it with `hbp::testing::Suite`.
+///
+/// ```
+/// # mod hbp { pub use {hbp_core::*, hbp_strategy::*}; }
+/// use hbp::hiding::{Answer, Cover, Read};
+/// use hbp::{Capabilities, GuestInfo, Hiding, Result, Stopped};
+///
+/// /// Emulates a few reads, and flips only for what looks like a scan.
+/// struct FlipLate;
+///
+/// impl Hiding for FlipLate {
+///     fn name(&self) -> &str {
+///         "flip-late"
+///     }
+///
+///     fn cover(&self, _: &GuestInfo) -> Result<Cover> {
+///         Ok(Cover::PreferShadow)
+///     }
+///
+///     fn answer(&self, vcpu: &mut dyn Stopped, read: &Read) -> Answer {
+///         if read.can_flip && read.earlier_reads >= 8 {
+///             Answer::Flip
+///         } else if vcpu.can_emulate() {
+///             Answer::Emulate
+///         } else {
+///             Answer::Step
+///         }
+///     }
+/// }
+///
+/// let guest = GuestInfo::new("web01".into(), "boot".into(), 1, Capabilities::KVMI);
+/// assert_eq!(FlipLate.cover(&guest), Ok(Cover::PreferShadow));
+/// ```
 pub trait Hiding: Send + Sync + 'static {
     /// Its name in errors and benchmark results.
     fn name(&self) -> &str;
@@ -15,7 +49,8 @@ pub trait Hiding: Send + Sync + 'static {
     /// Where it needs the int3s on this guest, or why it cannot work there.
     fn cover(&self, guest: &GuestInfo) -> Result<Cover>;
 
-    /// How the instruction that `vcpu` waits at gets to read the original bytes.
+    /// How the instruction that `vcpu` waits at gets to read the original bytes. An answer that
+    /// is not safe at that moment becomes [`Answer::Step`].
     fn answer(&self, vcpu: &mut dyn Stopped, read: &Read) -> Answer;
 }
 
@@ -240,11 +275,6 @@ pub fn all() -> Vec<Arc<dyn Hiding>> {
 pub fn named(name: &str) -> Result<Arc<dyn Hiding>> {
     let all = all();
     let found = all.iter().find(|hiding| hiding.name() == name).cloned();
-    found.ok_or_else(|| {
-        needs::unknown(
-            "hiding mode",
-            name,
-            &all.iter().map(|hiding| hiding.name()).collect::<Vec<_>>(),
-        )
-    })
+    let names = all.iter().map(|hiding| hiding.name());
+    found.ok_or_else(|| needs::unknown("hiding mode", name, names))
 }

@@ -1,4 +1,4 @@
-//! Refusals for what a guest's hypervisor lacks, each with what would work.
+//! Refusals, each with what would work instead.
 
 use hbp_core::{Error, ErrorKind, GuestInfo, Result};
 
@@ -63,7 +63,8 @@ pub(crate) fn safe_steps(guest: &GuestInfo) -> Result<()> {
     )
 }
 
-pub(crate) fn unknown(kind: &str, name: &str, names: &[&str]) -> Error {
+pub(crate) fn unknown<'a>(kind: &str, name: &str, names: impl Iterator<Item = &'a str>) -> Error {
+    let names = Vec::from_iter(names);
     let name = hbp_core::printable(name.as_bytes());
     Error::new(
         ErrorKind::InvalidInput,

@@ -11,6 +11,7 @@ pub trait Stopped {
     fn registers(&self) -> &Registers;
 
     /// Its registers, for a strategy that works out an instruction's effect by itself.
+    /// The guest gets them unchecked.
     fn registers_mut(&mut self) -> &mut Registers;
 
     /// The bytes of the instruction at RIP, as the guest believes them. Empty if it cannot be
@@ -22,13 +23,14 @@ pub trait Stopped {
     /// trapped or watched page, or store anywhere but through RSP, and any while the guest debugs.
     ///
     /// It can be called again for the following instructions. Then it also declines stores, and
-    /// stops before a breakpoint.
+    /// stops before a breakpoint or at the end of the page. For a hiding mode it always declines.
     fn interpret(&mut self) -> bool;
 
     /// Whether RIP is on a page that may not execute, where resuming would only stop again.
     fn on_unexecutable_page(&mut self) -> bool;
 
-    /// Whether the hypervisor's emulator would get this instruction exactly right.
+    /// Whether the hypervisor's emulator would get this instruction exactly right. For a hiding
+    /// mode, it also has to be a load of at most 8 bytes with no other access.
     fn can_emulate(&mut self) -> bool;
 
     /// Whether a fast step is available, and certain to need no event of its own.

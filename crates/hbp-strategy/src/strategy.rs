@@ -1,4 +1,4 @@
-//! Where a breakpoint's trap goes, and how a vCPU gets past it.
+//! The [`Strategy`] trait, the built-in strategies, and presets.
 
 use std::sync::Arc;
 
@@ -6,7 +6,43 @@ use hbp_core::{GuestInfo, Result};
 
 use crate::{Hiding, Stopped, hiding, needs};
 
-/// A breakpoint mechanism.
+/// Where a breakpoint's trap goes, and how a vCPU gets past it.
+///
+/// Give one to a breakpoint's `strategy`, and test it with `hbp::testing::check`.
+///
+/// ```
+/// # mod hbp { pub use {hbp_core::*, hbp_strategy::*}; }
+/// use hbp::strategy::{Plan, Trap};
+/// use hbp::{Capabilities, Error, ErrorKind, GuestInfo, Result, Stopped, Strategy};
+///
+/// /// Never writes to the guest's own frames, and leaves user code to the real CPU.
+/// struct Wary;
+///
+/// impl Strategy for Wary {
+///     fn name(&self) -> &str {
+///         "wary"
+///     }
+///
+///     fn trap(&self, guest: &GuestInfo) -> Result<Trap> {
+///         if !guest.capabilities.views {
+///             return Err(Error::new(ErrorKind::Unsupported, "it needs views").cure("use `auto`"));
+///         }
+///         Ok(Trap::Shadow)
+///     }
+///
+///     fn pass(&self, vcpu: &mut dyn Stopped) -> Plan {
+///         if vcpu.registers().cpl == 0 && vcpu.interpret() {
+///             Plan::SetRegisters
+///         } else {
+///             Plan::Step
+///         }
+///     }
+/// }
+///
+/// let guest = |capabilities| GuestInfo::new("web01".into(), "boot".into(), 1, capabilities);
+/// assert_eq!(Wary.trap(&guest(Capabilities::XEN)), Ok(Trap::Shadow));
+/// assert!(Wary.trap(&guest(Capabilities::KVMI)).is_err());
+/// ```
 pub trait Strategy: Send + Sync + 'static {
     /// Its name in errors and benchmark results.
     fn name(&self) -> &str;
@@ -39,7 +75,8 @@ pub enum Trap {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Plan {
-    /// It is past already: run on with the registers as they are now.
+    /// It is past already: run on with the registers as they are now. If nothing was interpreted
+    /// and RIP has not moved, this becomes a step.
     SetRegisters,
     /// Hand the original bytes to the hypervisor's emulator.
     Emulate,
@@ -224,28 +261,34 @@ pub fn all() -> Vec<Arc<dyn Strategy>> {
     ]
 }
 
-/// The built-in strategy of this name. For a preset, that is its strategy.
+/// The built-in strategy of this name. For a preset, that is its strategy, and [`preset_hiding`]
+/// has the other half.
+///
+/// ```
+/// # mod hbp { pub use {hbp_core::*, hbp_strategy::*}; }
+/// use hbp::strategy::{named, preset_hiding};
+///
+/// assert_eq!(named("smartvmi")?.name(), "repair");
+/// assert_eq!(preset_hiding("smartvmi").unwrap().name(), "emulate");
+/// # Ok::<(), hbp::Error>(())
+/// ```
 pub fn named(name: &str) -> Result<Arc<dyn Strategy>> {
-    let wanted = PRESETS
-        .iter()
-        .find(|preset| preset.name == name)
-        .map_or(name, |preset| preset.strategy);
-    all()
-        .into_iter()
-        .find(|strategy| strategy.name() == wanted)
-        .ok_or_else(|| {
-            let all = all();
-            let names = all
-                .iter()
-                .map(|strategy| strategy.name())
-                .chain(PRESETS.iter().map(|preset| preset.name));
-            needs::unknown("strategy", name, &names.collect::<Vec<_>>())
-        })
+    let (all, wanted) = (all(), preset(name).map_or(name, |preset| preset.strategy));
+    let found = all.iter().find(|strategy| strategy.name() == wanted);
+    found.cloned().ok_or_else(|| {
+        let names = all.iter().map(|strategy| strategy.name());
+        let presets = PRESETS.iter().map(|preset| preset.name);
+        needs::unknown("strategy", name, names.chain(presets))
+    })
 }
 
 /// The hiding mode that goes with `name`, if that is a preset.
 pub fn preset_hiding(name: &str) -> Option<Arc<dyn Hiding>> {
-    hiding::named(PRESETS.iter().find(|preset| preset.name == name)?.hiding).ok()
+    hiding::named(preset(name)?.hiding).ok()
+}
+
+fn preset(name: &str) -> Option<&'static Preset> {
+    PRESETS.iter().find(|preset| preset.name == name)
 }
 
 /// A strategy and a hiding mode that another tool uses together.
