@@ -13,6 +13,7 @@ use crate::operand::{Address, General, bit_offset};
 
 /// One data access. A masked vector access is given whole.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Access {
     /// Its first byte.
     pub address: Gva,

@@ -15,6 +15,7 @@ pub enum Placement {
 /// The views that hbp makes. The host's own view is never restricted while they exist, since that
 /// would overwrite them. Without views, the host's stands for all five.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum View {
     /// Every trap is live. It is always correct to be here.
     #[default]
@@ -41,6 +42,7 @@ impl View {
 
 /// One owner's interest in a frame. Equal claims are counted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Claim {
     /// An int3 at this offset. Implies [`Code`](Self::Code).
     Int3 {
@@ -77,8 +79,6 @@ pub enum Claim {
 pub struct Summary {
     /// Where its int3s are, if it has any.
     pub placement: Option<Placement>,
-    /// Whether a claim insists on that placement.
-    pub strict: bool,
     /// Whether a copy of it is kept.
     pub code: bool,
     /// The accesses that watches want reported.
@@ -119,7 +119,7 @@ impl Summary {
                     ..
                 } => {
                     if strict {
-                        (sum.placement, sum.strict) = (Some(placement), true);
+                        sum.placement = Some(placement);
                     }
                     sum.placement = sum.placement.or(before).or(Some(placement));
                     sum.code = true;
@@ -152,7 +152,7 @@ impl Summary {
     }
 
     /// Whether `view` can stop a vCPU that executes from this frame.
-    pub fn traps_in(&self, view: View) -> bool {
+    fn traps_in(&self, view: View) -> bool {
         let no_execute = if view == View::Unarmed {
             self.unbound_no_execute
         } else {

@@ -4,6 +4,22 @@
 //! derives each view's bytes and rights from all the claims, writes to a [`Journal`] what it is
 //! about to do, and alone does it. [`recover`] undoes the journal of a monitor that died.
 //!
+//! ```no_run
+//! use hbp_core::{Gfn, Result, Transport};
+//! use hbp_views::{Claim, Journal, Ledger};
+//!
+//! fn guard_briefly(guest: Box<dyn Transport>, frame: Gfn) -> Result<()> {
+//!     let journal = Journal::open(&Journal::default_directory(), guest.info())?;
+//!     let mut ledger = Ledger::new(guest, journal);
+//!     ledger.check_free()?;
+//!     ledger.file(frame, Claim::Writes);
+//!     let guarded = ledger.open().and_then(|()| ledger.commit(false));
+//!     // Events are taken from `ledger.transport()`, and answered, here.
+//!     ledger.pause_to_leave()?;
+//!     ledger.close().and(guarded)
+//! }
+//! ```
+//!
 //! This crate is a part of `hbp`, which re-exports what sensors need from here.
 
 mod claim;

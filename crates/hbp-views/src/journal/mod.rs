@@ -93,7 +93,7 @@ impl Journal {
     }
 
     /// Whether it holds nothing to undo.
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.changes == Changes::default()
     }
 

@@ -82,8 +82,8 @@ pub(super) fn lock(path: &Path, create: bool) -> io::Result<Option<File>> {
     }
 }
 
-/// Removes what dead monitors left for earlier boots of this guest. Returns how many there were.
-pub(super) fn sweep(directory: &Path, guest: &GuestInfo) -> usize {
+/// Removes what dead monitors left for earlier boots of this guest.
+pub(super) fn sweep(directory: &Path, guest: &GuestInfo) {
     let remove_if_stale = |path: PathBuf| {
         path.extension().filter(|end| *end == "journal")?;
         let mut line = String::new();
@@ -96,7 +96,7 @@ pub(super) fn sweep(directory: &Path, guest: &GuestInfo) -> usize {
         fs::remove_file(&path).ok()
     };
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    entries
-        .filter_map(|entry| remove_if_stale(entry.path()))
-        .count()
+    for entry in entries {
+        remove_if_stale(entry.path());
+    }
 }

@@ -59,7 +59,7 @@ impl GuestMemory for Ledger {
 impl Ledger {
     /// Our copy of a frame that is guarded as code.
     #[inline]
-    pub fn believed(&self, frame: Gfn) -> Option<&[u8; PAGE_SIZE]> {
+    fn believed(&self, frame: Gfn) -> Option<&[u8; PAGE_SIZE]> {
         self.frames.get(&frame)?.believed.as_deref()
     }
 

@@ -5,6 +5,7 @@ mod bytes;
 mod exposure;
 mod frame;
 mod memory;
+mod pause;
 mod pool;
 
 use std::collections::BTreeSet;
@@ -16,7 +17,7 @@ use hbp_core::{
 };
 use rustc_hash::FxHashMap;
 
-use crate::journal::{Journal, Pause, Record};
+use crate::journal::{Journal, Record};
 use crate::undo::{self, monitored_by_another};
 use crate::{Claim, Summary, View};
 use exposure::Exposure;
@@ -122,12 +123,6 @@ impl Ledger {
         &mut *self.transport
     }
 
-    /// What the transport can do.
-    #[inline]
-    pub fn capabilities(&self) -> &Capabilities {
-        &self.capabilities
-    }
-
     /// The hypervisor's number for `view`.
     #[inline]
     pub fn id(&self, view: View) -> ViewId {
@@ -185,7 +180,7 @@ impl Ledger {
     }
 
     /// What the claims on `frame` add up to, committed or not.
-    pub fn wanted(&self, frame: Gfn) -> Summary {
+    fn wanted(&self, frame: Gfn) -> Summary {
         self.frames
             .get(&frame)
             .map_or_else(Summary::default, |frame| match frame.summary.private {
@@ -213,61 +208,5 @@ impl Ledger {
         if self.capabilities.views && !std::mem::replace(&mut self.unarmed_in_use, true) {
             self.dirty.extend(self.frames.keys());
         }
-    }
-
-    /// Runs `work` with the guest paused.
-    pub fn paused<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let outermost = self.pause()?;
-        let done = work(self);
-        let restored = if outermost {
-            self.restore_pause()
-        } else {
-            Ok(())
-        };
-        done.and_then(|value| restored.map(|()| value))
-    }
-
-    /// Pauses the guest unless it is paused. Returns whether the caller has to
-    /// [`restore_pause`](Self::restore_pause).
-    pub fn pause(&mut self) -> Result<bool> {
-        let outermost = self.journal.changes().pause == Pause::AsFound;
-        let paused = undo::pause(&mut *self.transport, &mut self.journal, false);
-        if paused.is_err() && outermost {
-            self.restore_pause()?;
-        }
-        paused.map(|()| outermost)
-    }
-
-    /// Pauses the guest, even if the journal cannot be written.
-    pub fn pause_to_leave(&mut self) -> Result<()> {
-        undo::pause(&mut *self.transport, &mut self.journal, true)
-    }
-
-    /// Lets the guest run even if somebody else paused it, so that replies can take effect.
-    pub fn run_to_leave(&mut self) -> Result<()> {
-        if self.journal.changes().pause == Pause::Added {
-            self.restore_pause()?;
-        }
-        if self.transport.is_paused()? && self.journal.changes().pause == Pause::AsFound {
-            self.journal.write_if_possible([Record::Pause {
-                state: Pause::Borrowed,
-            }]);
-            self.transport.unpause()?;
-            if self.transport.is_paused()? {
-                // It was paused more than once, so the journal could not tell what we took.
-                self.transport.pause()?;
-                self.journal.write_if_possible([Record::Pause {
-                    state: Pause::AsFound,
-                }]);
-            }
-        } else if self.transport.is_paused()? {
-            self.transport.unpause()?;
-        }
-        Ok(())
-    }
-
-    /// Puts the pause count back as it was found.
-    pub fn restore_pause(&mut self) -> Result<()> {
-        undo::restore_pause(&mut *self.transport, &mut self.journal)
     }
 }
