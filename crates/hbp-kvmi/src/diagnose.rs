@@ -11,13 +11,8 @@ use crate::{Kvmi, Options, event};
 
 /// Waits for a guest on `socket` and checks what its host allows. Changes nothing in the guest.
 pub fn diagnose(socket: &Path) -> Vec<Finding> {
-    diagnose_with(socket, &Options::default())
-}
-
-/// [`diagnose`], for a guest that needs a cookie or another wait.
-pub fn diagnose_with(socket: &Path, options: &Options) -> Vec<Finding> {
     let mut findings = Vec::from_iter(directory(socket));
-    match Kvmi::listen(socket, options) {
+    match Kvmi::listen(socket, &Options::default()) {
         Ok(mut guest) => findings.extend(host(&mut guest)),
         Err(error) => findings.push(Finding::from_error("connection", &error)),
     }

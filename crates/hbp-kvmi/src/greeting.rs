@@ -9,7 +9,8 @@ use hbp_core::{Error, ErrorKind, Result, printable};
 use rustix::net::SendFlags;
 
 use crate::Options;
-use crate::socket::{Deadline, Socket, poll, readable};
+use crate::socket::Socket;
+use crate::wait::{Deadline, poll, readable};
 use crate::wire::{Fields, malformed};
 
 const NAME: usize = 32;

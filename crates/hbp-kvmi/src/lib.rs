@@ -29,6 +29,7 @@ mod tests;
 mod transport;
 mod vcpus;
 mod views;
+mod wait;
 mod wire;
 
 use std::os::fd::OwnedFd;
@@ -40,7 +41,7 @@ use std::{fmt, io};
 use hbp_core::{Capabilities, Error, ErrorKind, Gfn, GuestInfo, Monitoring, Result};
 use rustix::event::{EventfdFlags, eventfd};
 
-pub use diagnose::{diagnose, diagnose_with};
+pub use diagnose::diagnose;
 use fate::Lookout;
 use greeting::Greeting;
 use link::Link;

@@ -15,7 +15,7 @@ use rustix::net::{RecvFlags, SendFlags};
 use crate::command::{Command, Id};
 use crate::event::{Notice, Ticket, Verdict};
 use crate::fate::Lookout;
-use crate::socket::{Deadline, poll, readable};
+use crate::wait::{Deadline, poll, readable};
 use crate::wire::{self, Fields, HEADER, Header, STATUS, malformed, refusal};
 
 /// A vCPU has one event at a time, so a host that gets this far ahead is not KVMi.

@@ -3,7 +3,14 @@
 use std::fmt;
 use std::time::Duration;
 
-/// How to wait for a guest, and what to use of its host.
+/// How to wait for a KVMi guest, and what to use of its host.
+///
+/// ```
+/// # use hbp_kvmi::Options as KvmiOptions;
+/// use std::time::Duration;
+///
+/// let options = KvmiOptions::default().wait(Duration::from_secs(60)).cookie("sesame");
+/// ```
 #[derive(Clone)]
 pub struct Options {
     pub(crate) wait: Duration,
@@ -41,7 +48,7 @@ impl Options {
     }
 
     /// The secret that QEMU's introspection object was given with `key=`. Unless set, it is taken
-    /// from `HBP_KVMI_COOKIE`, where a guard and a recovery find it too.
+    /// from `HBP_KVMI_COOKIE`, where a guard, a recovery and the doctor find it too.
     #[must_use]
     pub fn cookie(mut self, secret: impl AsRef<[u8]>) -> Self {
         self.cookie_hash = hash(secret.as_ref());

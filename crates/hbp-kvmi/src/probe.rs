@@ -8,7 +8,7 @@ use hbp_core::{Error, ErrorKind, Result};
 use crate::command::{self, Command, Id};
 use crate::event;
 use crate::link::Link;
-use crate::socket::Deadline;
+use crate::wait::Deadline;
 use crate::wire::{self, Fields, malformed, refusal};
 
 const MOST_VCPUS: u32 = 1024;

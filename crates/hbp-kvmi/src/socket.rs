@@ -2,17 +2,17 @@
 
 use std::fs;
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, lchown};
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
 use hbp_core::{Error, ErrorKind, Result, printable};
-use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::Mode;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use crate::wait::{Deadline, poll, readable};
 
 const LONGEST_PATH: usize = 107;
 
@@ -47,7 +47,7 @@ impl Socket {
                 Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error.into()),
                 Err(_) if deadline.passed() => return Ok(None),
                 Err(_) => {
-                    poll(&mut [PollFd::new(&self.listener, PollFlags::IN)], deadline)?;
+                    poll(&mut [readable(self.listener.as_fd())], deadline)?;
                 }
             }
         }
@@ -117,42 +117,4 @@ fn listen_privately(path: &Path) -> io::Result<UnixListener> {
 fn cannot_listen(path: &Path, error: &io::Error) -> Error {
     let cause = format!("cannot listen on {}: {error}", shown(path));
     Error::new(ErrorKind::Host, cause).cure("use a directory that exists and that you may write to")
-}
-
-/// When a wait ends, if ever.
-#[derive(Clone, Copy)]
-pub(crate) struct Deadline(Option<Instant>);
-
-impl Deadline {
-    pub(crate) fn after(limit: Duration) -> Self {
-        Self(Instant::now().checked_add(limit))
-    }
-
-    pub(crate) fn left(self) -> Duration {
-        self.0.map_or(Duration::MAX, |end| {
-            end.saturating_duration_since(Instant::now())
-        })
-    }
-
-    pub(crate) fn passed(self) -> bool {
-        self.left().is_zero()
-    }
-
-    /// This deadline, or `limit` from now if that is sooner.
-    pub(crate) fn within(self, limit: Duration) -> Self {
-        Self::after(self.left().min(limit))
-    }
-}
-
-/// Sleeps until one of `files` is ready. False means the deadline or a signal.
-pub(crate) fn poll(files: &mut [PollFd<'_>], deadline: Deadline) -> io::Result<bool> {
-    let timeout = Timespec::try_from(deadline.left()).ok();
-    match rustix::event::poll(files, timeout.as_ref()) {
-        Err(Errno::INTR) => Ok(false),
-        ready => Ok(ready? > 0),
-    }
-}
-
-pub(crate) fn readable(file: BorrowedFd<'_>) -> PollFd<'_> {
-    PollFd::from_borrowed_fd(file, PollFlags::IN)
 }

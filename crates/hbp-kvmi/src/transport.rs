@@ -12,7 +12,7 @@ use hbp_core::{
 
 use crate::command::{self, Command};
 use crate::link::Link;
-use crate::socket::Deadline;
+use crate::wait::Deadline;
 use crate::wire::refusal;
 use crate::{Kvmi, event, registers};
 

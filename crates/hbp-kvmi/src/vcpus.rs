@@ -7,7 +7,7 @@ use hbp_core::{Action, Error, ErrorKind, Event, EventKind, Reply, Result, Root, 
 use crate::command::Command;
 use crate::event::{Cause, Notice, Ticket, Verdict};
 use crate::link::{Link, RESUME};
-use crate::socket::Deadline;
+use crate::wait::Deadline;
 use crate::wire::malformed;
 
 #[derive(Default)]
