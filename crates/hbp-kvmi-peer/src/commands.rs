@@ -11,10 +11,52 @@ const INVALID: i32 = -22;
 const UNSUPPORTED: i32 = -95;
 const UNKNOWN: i32 = -1000;
 
-const VM_COMMANDS: [u16; 9] = [2, 3, 4, 5, 8, 17, 18, 21, 29];
-const VCPU_COMMANDS: [u16; 6] = [7, 9, 10, 13, 14, 63];
-const VM_VIEW_COMMANDS: [u16; 2] = [43, 44];
-const VCPU_VIEW_COMMANDS: [u16; 4] = [32, 41, 42, 60];
+const GET_VERSION: u16 = 2;
+const CHECK_COMMAND: u16 = 3;
+const CHECK_EVENT: u16 = 4;
+const GET_GUEST_INFO: u16 = 5;
+const PAUSE_VCPU: u16 = 7;
+const CONTROL_VM_EVENTS: u16 = 8;
+const CONTROL_EVENTS: u16 = 9;
+const CONTROL_CR: u16 = 10;
+const GET_REGISTERS: u16 = 13;
+const SET_REGISTERS: u16 = 14;
+const READ_PHYSICAL: u16 = 17;
+const WRITE_PHYSICAL: u16 = 18;
+const SET_PAGE_ACCESS: u16 = 21;
+const GET_MAX_GFN: u16 = 29;
+const SET_EPT_VIEW: u16 = 32;
+const ALLOC_GFN: u16 = 41;
+const FREE_GFN: u16 = 42;
+const CREATE_EPT_VIEW: u16 = 43;
+const DESTROY_EPT_VIEW: u16 = 44;
+const CHANGE_GFN: u16 = 60;
+const CONTROL_SINGLESTEP: u16 = 63;
+
+/// KVMi numbers its kinds of event from zero.
+const EVENT_KINDS: u64 = 14;
+
+const VM_COMMANDS: [u16; 9] = [
+    GET_VERSION,
+    CHECK_COMMAND,
+    CHECK_EVENT,
+    GET_GUEST_INFO,
+    CONTROL_VM_EVENTS,
+    READ_PHYSICAL,
+    WRITE_PHYSICAL,
+    SET_PAGE_ACCESS,
+    GET_MAX_GFN,
+];
+const VCPU_COMMANDS: [u16; 6] = [
+    PAUSE_VCPU,
+    CONTROL_EVENTS,
+    CONTROL_CR,
+    GET_REGISTERS,
+    SET_REGISTERS,
+    CONTROL_SINGLESTEP,
+];
+const VM_VIEW_COMMANDS: [u16; 2] = [CREATE_EPT_VIEW, DESTROY_EPT_VIEW];
+const VCPU_VIEW_COMMANDS: [u16; 4] = [SET_EPT_VIEW, ALLOC_GFN, FREE_GFN, CHANGE_GFN];
 
 enum Failure {
     Status(i32),
@@ -40,7 +82,10 @@ fn check(holds: bool, status: i32) -> Result<(), Failure> {
 
 fn set_bit(bits: &mut u64, request: &Bytes, offset: usize) -> Result<(), Failure> {
     let (event, on) = (request.get(offset, 2), request.get(offset + 2, 1));
-    check(event < 14 && request.get(offset + 3, 5) == 0, INVALID)?;
+    check(
+        event < EVENT_KINDS && request.get(offset + 3, 5) == 0,
+        INVALID,
+    )?;
     *bits = *bits & !(1 << event) | u64::from(on != 0) << event;
     Ok(())
 }
@@ -57,7 +102,7 @@ impl Kernel<'_> {
         {
             let traffic = &mut self.shared.lock().traffic;
             traffic.commands += 1;
-            traffic.reads += u64::from(id == 17);
+            traffic.reads += u64::from(id == READ_PHYSICAL);
         }
         let outcome = if !self.knows(id) {
             Err(Failure::Status(UNKNOWN))
@@ -65,7 +110,8 @@ impl Kernel<'_> {
             require(request.get(2, 6) == 0, "padding in a vCPU's number")?;
             self.vcpu_command(id, request)
         } else {
-            let whole = id != 18 || request.get(8, 8).saturating_add(16) <= request.0.len() as u64;
+            let whole = id != WRITE_PHYSICAL
+                || request.get(8, 8).saturating_add(16) <= request.0.len() as u64;
             require(whole, "a write that is shorter than it claims")?;
             self.vm_command(id, request)
         };
@@ -82,23 +128,26 @@ impl Kernel<'_> {
         let words = |words: &[u64]| Ok(Bytes::words(words).0);
         let views = self.guest.info().capabilities.views;
         match id {
-            2 => return words(&[1, u64::from(views) << 16 | 1 << 32]),
-            3 => check(
+            GET_VERSION => return words(&[1, u64::from(views) << 16 | 1 << 32]),
+            CHECK_COMMAND => check(
                 request.get(2, 6) == 0 && self.knows(request.get(0, 2) as u16),
                 INVALID,
             )?,
-            4 => check(request.get(0, 8) < 14, INVALID)?,
-            5 => return words(&[self.vcpus.len() as u64, 0]),
-            8 => set_bit(&mut self.vm_events, request, 0)?,
-            17 | 18 => return self.access_memory(id == 18, request),
-            21 => self.set_page_access(request)?,
-            29 => return words(&[self.guest.find_spare_frames(1)?.start.0]),
-            43 => return words(&[self.guest.create_views(1)?[0].0.into()]),
+            CHECK_EVENT => check(request.get(0, 8) < EVENT_KINDS, INVALID)?,
+            GET_GUEST_INFO => return words(&[self.vcpus.len() as u64, 0]),
+            CONTROL_VM_EVENTS => set_bit(&mut self.vm_events, request, 0)?,
+            READ_PHYSICAL | WRITE_PHYSICAL => {
+                return self.access_memory(id == WRITE_PHYSICAL, request);
+            }
+            SET_PAGE_ACCESS => self.set_page_access(request)?,
+            GET_MAX_GFN => return words(&[self.guest.find_spare_frames(1)?.start.0]),
+            CREATE_EPT_VIEW => return words(&[self.guest.create_views(1)?[0].0.into()]),
             // The machine can only destroy all its views at once.
-            _ => {
+            DESTROY_EPT_VIEW => {
                 self.rights.retain(|key, _| key.0 == ViewId::HOST);
                 self.guest.destroy_views()?;
             }
+            _ => return Err(Failure::Status(UNKNOWN)),
         }
         Ok(Vec::new())
     }
@@ -145,37 +194,38 @@ impl Kernel<'_> {
         let trapped = vcpu.pending.as_ref().is_some_and(|it| it.event.is_some());
         let argument = request.get(8, 8);
         match id {
-            7 => {
+            PAUSE_VCPU => {
                 check(argument <= 1, INVALID)?;
                 vcpu.pauses_due += 1;
                 self.machine.stall(number, true)?;
             }
-            9 => set_bit(&mut vcpu.events, request, 8)?,
-            10 => {
+            CONTROL_EVENTS => set_bit(&mut vcpu.events, request, 8)?,
+            CONTROL_CR => {
                 check(request.get(9, 3) == 0 && request.get(12, 4) == 3, INVALID)?;
                 vcpu.reports_cr3 = request.get(8, 1) != 0;
                 let any = self.vcpus.iter().any(|vcpu| vcpu.reports_cr3);
                 self.guest.report_root_switches(any.then_some(0))?;
             }
-            13 => return self.get_registers(number, request),
-            14 => {
+            GET_REGISTERS => return self.get_registers(number, request),
+            SET_REGISTERS => {
                 check(trapped, UNSUPPORTED)?;
                 vcpu.next_registers = Some(layout::read_regs(request, 8));
             }
-            32 if trapped => vcpu.next_view = Some(ViewId(argument as u16)),
-            32 => self.guest.switch_view(ViewId(argument as u16))?,
-            41 | 42 => self.back_frame(Gfn(argument), id == 41)?,
-            60 => {
+            SET_EPT_VIEW if trapped => vcpu.next_view = Some(ViewId(argument as u16)),
+            SET_EPT_VIEW => self.guest.switch_view(ViewId(argument as u16))?,
+            ALLOC_GFN | FREE_GFN => self.back_frame(Gfn(argument), id == ALLOC_GFN)?,
+            CHANGE_GFN => {
                 let (frame, to) = (Gfn(request.get(16, 8)), Gfn(request.get(24, 8)));
                 let view = ViewId(argument as u16);
                 self.guest
                     .remap(view, frame, Some(to).filter(|&to| to != frame))?;
             }
-            _ => {
+            CONTROL_SINGLESTEP => {
                 check(argument <= 1, INVALID)?;
                 check(trapped || argument == 0, UNSUPPORTED)?;
                 vcpu.stepping = argument == 1;
             }
+            _ => return Err(Failure::Status(UNKNOWN)),
         }
         Ok(Vec::new())
     }
