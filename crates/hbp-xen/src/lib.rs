@@ -17,6 +17,7 @@
     reason = "this crate is where hbp calls C and touches shared memory"
 )]
 
+mod abandoned;
 mod channel;
 mod connection;
 mod control;
@@ -30,7 +31,6 @@ mod library;
 mod mapping;
 mod memory;
 mod monitor;
-mod release;
 mod ring;
 mod store;
 mod sys;

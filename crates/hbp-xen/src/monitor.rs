@@ -83,8 +83,10 @@ pub(crate) fn taken(name: &str, monitoring: Monitoring) -> Option<Error> {
     match monitoring {
         Monitoring::Off => None,
         Monitoring::Abandoned => Some(
-            busy(format!("a monitor died while attached to {name}"))
-                .cure(format!("run `hbp recover {name}`")),
+            busy(format!(
+                "a monitor died while attached to {name}, and its changes are still in place"
+            ))
+            .cure(format!("run `hbp recover {name}`")),
         ),
         _ => Some(
             busy(format!(
