@@ -7,7 +7,8 @@ use std::{io, ptr};
 
 use hbp_core::{Error, ErrorKind, Finding, Result, printable};
 
-use crate::library::{self, Release};
+use crate::library;
+use crate::release::Release;
 use crate::sys::{self, Functions, Padded};
 
 /// A call that failed, and the `errno` that it left.

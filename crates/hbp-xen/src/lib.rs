@@ -31,6 +31,7 @@ mod library;
 mod mapping;
 mod memory;
 mod monitor;
+mod release;
 mod ring;
 mod store;
 mod sys;
