@@ -13,24 +13,48 @@ const FEATURES: &str = "--enable-x86-64 --enable-vmx=2 --enable-avx --enable-eve
 const COMPILER_FLAGS: &str = "-O2 -fno-pie -fno-stack-protector -fcf-protection=none";
 
 /// File, old text, new text.
-const EDITS: [(&str, &str, &str); 3] = [
+const EDITS: [(&str, &str, &str); 5] = [
     // A guest that was entered with interrupts off was never interrupted, so a spinning vCPU hung its CPU.
     (
         "cpu/vmx.cc",
         "in_vmx_guest = true;",
         "in_vmx_guest = true; handleInterruptMaskChange();",
     ),
-    // An idle machine skips to its next timer, with one CPU and with several.
+    // An idle machine with one CPU skips to its next timer.
     (
         "cpu/event.cc",
         "BX_TICKN(10);",
         "BX_TICKN(bx_pc_system.getNumCpuTicksLeftNextEvent());",
     ),
+    // The rest is for several CPUs. An exception's `longjmp` must not forget whose turn it is.
+    (
+        "main.cc",
+        "Bit32u executed = 0, processor = 0;",
+        "static Bit32u executed = 0, processor = 0;",
+    ),
+    // It left RIP uncommitted, so a VM exit just then moved the handler back to the faulting address.
+    (
+        "main.cc",
+        "BX_CPU(processor)->icount++;",
+        "BX_CPU(processor)->icount++; \
+         BX_CPU(processor)->prev_rip = BX_CPU(processor)->get_instruction_pointer(); \
+         BX_CPU(processor)->speculative_rsp = false;",
+    ),
+    // Turns were one run of straight code each, so one CPU's branches set the other's speed. Now the
+    // CPU that is behind runs, which makes a tick one instruction on each. Idle time is skipped.
     (
         "main.cc",
         "if (n == 0) n = quantum;",
-        "static unsigned idle; idle = n ? 0 : idle + 1; if (n == 0) n = quantum; \
-         if (idle > 64) { idle = 0; BX_TICKN(bx_pc_system.getNumCpuTicksLeftNextEvent()); }",
+        "static Bit32u idle, ahead[BX_MAX_SMP_THREADS_SUPPORTED]; \
+         idle = n ? 0 : idle + 1; \
+         if (idle > 64) { idle = 0; BX_TICKN(bx_pc_system.getNumCpuTicksLeftNextEvent()); } \
+         ahead[processor] += n ? n : quantum; \
+         BX_CPU(processor)->sync_icount(); \
+         for (unsigned i = 0; i < BX_SMP_PROCESSORS; i++) if (ahead[i] < ahead[processor]) processor = i; \
+         n = ahead[processor]; \
+         for (unsigned i = 0; i < BX_SMP_PROCESSORS; i++) ahead[i] -= n; \
+         BX_TICKN(n); \
+         if (!bx_pc_system.kill_bochs_request) continue;",
     ),
 ];
 

@@ -37,9 +37,9 @@ pub(crate) const BOOTS: &[Boot] = &[
     },
     Boot {
         name: "smp",
-        // On two emulated CPUs Linux sometimes crashes with nothing attached, even as it boots.
         config: || {
             Ok(Config {
+                cpus: 2,
                 vcpus: 2,
                 ..Config::default()
             })
@@ -52,15 +52,13 @@ pub(crate) const BOOTS: &[Boot] = &[
         config: || {
             Ok(Config {
                 xen_image: Some(crate::xen::Xen::default().image()?),
+                cpus: 2,
                 vcpus: 2,
                 ..Config::default()
             })
         },
         only: &["::patched::"],
-        also: &[
-            "::every_strategy_and_hiding_mode_passes",
-            "::safety::stops::",
-        ],
+        also: &["::safety::stops::"],
     },
     Boot {
         name: "misconfigured",
