@@ -5,6 +5,8 @@ mod kernel;
 #[path = "../conformance/tables.rs"]
 mod tables;
 
+use std::time::Duration;
+
 use hbp::testing::Suite;
 use hbp::{Capabilities, hiding, strategy};
 
@@ -26,7 +28,7 @@ enum Depth {
 }
 
 /// Boots the test guest with two vCPUs.
-async fn test_guest() -> (hbp_lab::Guest, hbp::Guest) {
+async fn test_guest(spin: Duration) -> (hbp_lab::Guest, hbp::Guest) {
     std::fs::write("/tmp/test-guest", kernel::HBP_TEST_GUEST).unwrap();
     let domain = hbp_lab::Guest::builder("conformance")
         .without_kaslr()
@@ -37,13 +39,23 @@ async fn test_guest() -> (hbp_lab::Guest, hbp::Guest) {
         .set("shadow_memory", 4)
         .create_paused();
     hbp_lab::xl("unpause conformance");
-    let guest = hbp::attach("conformance").find_kernel(false).await.unwrap();
-    (domain, guest)
+    let guest = hbp::attach("conformance").find_kernel(false).spin(spin);
+    (domain, guest.await.unwrap())
 }
 
 /// Runs the pairs that `depth` picks.
 async fn run(depth: fn(&str, &str) -> Option<Depth>) {
-    let (_domain, guest) = test_guest().await;
+    let (_domain, guest) = test_guest(Duration::ZERO).await;
+    run_on(guest, depth).await;
+}
+
+fn one_of_each(strategy: &str, hiding: &str) -> Option<Depth> {
+    ONE_OF_EACH
+        .contains(&(strategy, hiding))
+        .then_some(Depth::Whole)
+}
+
+async fn run_on(guest: hbp::Guest, depth: fn(&str, &str) -> Option<Depth>) {
     let suite = Suite::on_test_guest(&guest).unwrap();
     for (strategy, hiding) in tables::pairs() {
         let verdict = match depth(strategy.name(), hiding.name()) {
@@ -64,44 +76,34 @@ async fn every_pair_conforms_or_is_refused() {
         .await;
 }
 
-mod both_releases {
-    use super::*;
-
+mod everywhere {
     #[tokio::test]
     #[ignore = "needs the lab"]
     async fn every_strategy_and_hiding_mode_passes_every_case() {
-        run(|strategy, hiding| {
-            ONE_OF_EACH
-                .contains(&(strategy, hiding))
-                .then_some(Depth::Whole)
-        })
-        .await;
-    }
-}
-
-mod smp {
-    use super::*;
-
-    /// Brief, so that it can be run with `--cpus 2` too, where a stepped instruction that faults can
-    /// triple-fault the lab's guest.
-    #[tokio::test]
-    #[ignore = "needs the lab"]
-    async fn races_between_two_vcpus_conform() {
-        run(|strategy, hiding| {
-            ONE_OF_EACH
-                .contains(&(strategy, hiding))
-                .then_some(Depth::Brief)
-        })
-        .await;
+        super::run(super::one_of_each).await;
     }
 }
 
 mod patched {
+    use super::*;
+
+    /// One vCPU has a CPU to itself, so it gets its replies while it polls. The other shares dom0's.
+    #[tokio::test]
+    #[ignore = "needs the lab"]
+    async fn vcpus_that_poll_for_their_replies_pass_every_case() {
+        let (_domain, guest) = test_guest(Duration::from_micros(200)).await;
+        for pin in ["0 0 0", "conformance 0 1", "conformance 1 0"] {
+            hbp_lab::xl(&format!("vcpu-pin {pin}"));
+        }
+        run_on(guest, one_of_each).await;
+        hbp_lab::xl("vcpu-pin 0 0 all");
+    }
+
     #[tokio::test]
     #[ignore = "needs the lab"]
     async fn hits_that_xen_records_pass_every_case() {
-        let (_domain, guest) = super::test_guest().await;
-        super::Suite::on_test_guest(&guest)
+        let (_domain, guest) = test_guest(Duration::ZERO).await;
+        Suite::on_test_guest(&guest)
             .unwrap()
             .check_recording()
             .unwrap();

@@ -121,7 +121,10 @@ impl Xen {
             // The first failure is the one to report.
             let _ = self.close_ring();
         }
-        self.checked(started)
+        self.checked(started)?;
+        // It only saves time, so a host without the memory for it does without.
+        let _ = self.spin_in_xen();
+        Ok(())
     }
 
     pub(crate) fn stop(&mut self) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The layouts that the patch adds to Xen's `domctl.h`, and conversions to and from them.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use hbp_core::fast_path::{Base, Fetch, Record, RootSet, SiteTable};
 use hbp_core::{Error, ErrorKind, Gva, Result};
@@ -10,6 +11,7 @@ pub(super) const MONITOR_OP: u32 = 0x8000;
 pub(super) const RESOURCE: u32 = 0x8000;
 /// Of all vCPUs' buffers together.
 pub(super) const MAX_FRAMES: u32 = 2048;
+pub(super) const MAX_POLL: Duration = Duration::from_micros(200);
 /// Where the monitor's index lies in a buffer's first frame. Xen's is at the start.
 pub(super) const CONSUMED_OFFSET: usize = 64;
 
@@ -69,6 +71,12 @@ pub(super) struct Sites {
     pub fetches: u64,
 }
 
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(super) struct Poll {
+    pub microseconds: u32,
+}
+
 impl Command for Info {
     const NUMBER: u32 = 0;
 }
@@ -80,6 +88,9 @@ impl Command for Roots {
 }
 impl Command for Sites {
     const NUMBER: u32 = 3;
+}
+impl Command for Poll {
+    const NUMBER: u32 = 4;
 }
 
 /// The command, less its address, and the array that it points to.

@@ -127,6 +127,19 @@ impl Control {
 }
 
 impl Xen {
+    /// Has a patched Xen's vCPUs poll for their replies, if we poll for their events.
+    pub(crate) fn spin_in_xen(&mut self) -> Result<()> {
+        if self.recorder.is_none() || self.spin.is_zero() {
+            return Ok(());
+        }
+        self.enable_fast_path()?;
+        let microseconds = self.spin.min(abi::MAX_POLL).as_micros() as u32;
+        self.call(|control| {
+            // SAFETY: it holds no address.
+            unsafe { control.fast_path("having vCPUs poll", abi::Poll { microseconds }) }.map(drop)
+        })
+    }
+
     /// Turns the fast path on at its first use, so that other monitors cost no memory.
     fn enable_fast_path(&mut self) -> Result<()> {
         if self.monitor.is_none() {

@@ -14,6 +14,7 @@ use crate::rig::{PLAIN, Rig};
 const ENABLE: u64 = 1;
 const SET_ROOTS: u64 = 2;
 const SET_SITES: u64 = 3;
+const SET_POLL: u64 = 4;
 const RECORD: u64 = 2 << 56;
 const STRING: u64 = 1 << 24;
 
@@ -112,8 +113,8 @@ fn commands_out_of_place_are_refused() {
     assert_eq!(raw.call(ENABLE, &enable(1, 1000)), ENODEV, "no monitor");
     let rig = Rig::new();
     assert_eq!(
-        [SET_ROOTS, SET_SITES, 4].map(|command| raw.call(command, &[])),
-        [ENODEV, ENODEV, EOPNOTSUPP]
+        [SET_ROOTS, SET_SITES, SET_POLL, 5].map(|command| raw.call(command, &[])),
+        [ENODEV, ENODEV, ENODEV, EOPNOTSUPP]
     );
     assert!(raw.map(0, 0, 1).is_none());
     for (frames, delay) in [(0, 1000), (3, 1000), (4096, 1000), (1 << 31, 1000), (1, 0)] {
@@ -127,6 +128,7 @@ fn commands_out_of_place_are_refused() {
         [(); 2].map(|()| raw.call(ENABLE, &enable(1, 1000))),
         [0, EEXIST]
     );
+    assert_eq!([200, 201].map(|us| raw.call(SET_POLL, &[us])), [0, EINVAL]);
     assert!(
         [(99, 0, 1), (0, 0, 3), (0, 2, 1), (0, 0xffff_ffff, 2)]
             .iter()
