@@ -23,7 +23,7 @@ const GUEST: &str = "guest";
 /// Longer than the guest takes from one hit to the next.
 const SPIN: Duration = Duration::from_millis(1);
 /// Enough for the mean to include several batches of output.
-const TRACE_SAMPLES: usize = 1000;
+const TRACE_SAMPLES: usize = 5000;
 const QUICK: &[Workload] = &[ExecBp, ReadBp, Alternate];
 /// These take up to 8,192 events a sample, each a few milliseconds of wall time.
 const SLOW: &[Workload] = &[ExecPage, ReadPage, ReadPage8, Robustness];
@@ -126,11 +126,19 @@ async fn measure(study: &mut Study, parts: &[Part]) -> Result<Option<targets::Ar
         let [mut some, mut many] = [1000, 10_000].map(Sensor::with_breakpoints);
         study.monitor(&mut some, &[ExecBp]).await?;
         study.monitor(&mut many, &[ExecBp]).await?;
-        arming = Some(targets::Arming::new(some.arming, many.arming)?);
+        let mut lone = Trace::with_breakpoints(10_000);
+        study.monitor(&mut lone, &[ExecBp]).await?;
+        arming = Some(targets::Arming::new(
+            some.arming,
+            many.arming,
+            lone.peak_kibibytes,
+        ));
     }
     if has(Part::Trace) {
         study.set_samples(TRACE_SAMPLES)?;
-        study.monitor(&mut Trace::default(), &[ExecBp]).await?;
+        study
+            .monitor(&mut Trace::with_breakpoints(1), &[ExecBp])
+            .await?;
         let mut bare = Bare::new(hbp_bare::Mechanism::Interpret, Duration::ZERO).named("bare-long");
         study.monitor(&mut bare, &[ExecBp]).await?;
     }

@@ -92,23 +92,24 @@ impl Sensor {
             ..Self::default()
         }
     }
+}
 
-    async fn other_sites(&self, guest: &Guest) -> Result<Vec<Gpa>> {
-        let processes = guest.processes().await?;
-        let workload = processes
-            .iter()
-            .find(|process| process.name == hbp_workload::PROGRAM);
-        let pid = workload.expect("the study found it").pid;
-        let mut sites = Vec::new();
-        for page in 0..self.others.div_ceil(BREAKPOINTS_PER_PAGE) {
-            let start = Gva(FIELD + (page * PAGE_SIZE) as u64);
-            let start = guest.translate(Location::Process(pid, start)).await?;
-            let offsets = (0..PAGE_SIZE as u64).step_by(PAGE_SIZE / BREAKPOINTS_PER_PAGE);
-            sites.extend(offsets.map(|offset| start + offset));
-        }
-        sites.truncate(self.others);
-        Ok(sites)
+/// Sites in the workload that are never hit.
+async fn other_sites(guest: &Guest, count: usize) -> Result<Vec<Gpa>> {
+    let processes = guest.processes().await?;
+    let workload = processes
+        .iter()
+        .find(|process| process.name == hbp_workload::PROGRAM);
+    let pid = workload.expect("the study found it").pid;
+    let mut sites = Vec::new();
+    for page in 0..count.div_ceil(BREAKPOINTS_PER_PAGE) {
+        let start = Gva(FIELD + (page * PAGE_SIZE) as u64);
+        let start = guest.translate(Location::Process(pid, start)).await?;
+        let offsets = (0..PAGE_SIZE as u64).step_by(PAGE_SIZE / BREAKPOINTS_PER_PAGE);
+        sites.extend(offsets.map(|offset| start + offset));
     }
+    sites.truncate(count);
+    Ok(sites)
 }
 
 impl Monitor for Sensor {
@@ -118,7 +119,7 @@ impl Monitor for Sensor {
 
     async fn arm(&mut self, site: Gpa) -> Result<()> {
         let guest = hbp::attach(GUEST).spin(self.spin).await?;
-        let others = self.other_sites(&guest).await?;
+        let others = other_sites(&guest, self.others).await?;
         let start = Instant::now();
         let builder = others
             .into_iter()
@@ -138,31 +139,72 @@ impl Monitor for Sensor {
 }
 
 /// `hbp trace`, writing JSON to a file. Its hits are the records in that file.
-#[derive(Default)]
-pub(crate) struct Trace(Option<Process>);
+pub(crate) struct Trace {
+    breakpoints: usize,
+    process: Option<Process>,
+    /// The most memory that it has had, with the guest frames that it has mapped.
+    pub(crate) peak_kibibytes: u64,
+}
 
 impl Trace {
     const FILE: &str = "/tmp/trace.json";
+    /// Many targets are too long for one shell command.
+    const TARGETS: &str = "/tmp/trace.targets";
+
+    pub(crate) fn with_breakpoints(breakpoints: usize) -> Self {
+        Self {
+            breakpoints,
+            process: None,
+            peak_kibibytes: 0,
+        }
+    }
+}
+
+fn peak_kibibytes(process: &Process) -> Result<u64> {
+    let pid = process.pid().expect("it runs in dom0");
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let peak = status.lines().find_map(|line| {
+        line.strip_prefix("VmHWM:")?
+            .strip_suffix("kB")?
+            .trim()
+            .parse()
+            .ok()
+    });
+    peak.ok_or_else(|| Error::new(ErrorKind::Host, format!("no VmHWM in {status:?}")))
 }
 
 impl Monitor for Trace {
     fn names(&self) -> (String, String) {
-        ("hbp-trace".into(), "auto".into())
+        let name = match self.breakpoints {
+            1 => "hbp-trace".into(),
+            count => format!("hbp-trace-{count}"),
+        };
+        (name, "auto".into())
     }
 
     async fn arm(&mut self, site: Gpa) -> Result<()> {
+        let guest = hbp::attach(GUEST).read_only().await?;
+        let others = other_sites(&guest, self.breakpoints - 1).await?;
+        guest.detach().await?;
+        let targets = [site]
+            .into_iter()
+            .chain(others)
+            .map(|site| format!("phys:{site}\n"));
+        std::fs::write(Self::TARGETS, String::from_iter(targets))?;
         let command = format!(
-            "exec hbp trace {GUEST} phys:{site} --format json >{}",
+            "exec hbp trace {GUEST} $(cat {}) --format json >{}",
+            Self::TARGETS,
             Self::FILE
         );
-        self.0
+        self.process
             .insert(hbp_lab::spawn(&command))
             .wait_for_stderr("armed");
         Ok(())
     }
 
     async fn disarm(&mut self) -> Result<Tally> {
-        let trace = self.0.take().expect("it is armed");
+        let trace = self.process.take().expect("it is armed");
+        self.peak_kibibytes = peak_kibibytes(&trace)?;
         trace.signal(Signal::INT);
         let summary = trace.wait().stderr;
         let words: Vec<_> = summary.split_whitespace().collect();

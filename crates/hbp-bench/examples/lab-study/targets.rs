@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
 use hbp_bench::Results;
 
 /// LibVMI 82bbee6 in this lab's configuration, in ticks. It was run once, and is not run here.
@@ -17,19 +16,14 @@ pub(crate) struct Arming {
 }
 
 impl Arming {
-    /// The memory is this whole process's, with the study's own attachment.
-    pub(crate) fn new(thousand: Duration, ten_thousand: Duration) -> Result<Self> {
-        let status = std::fs::read_to_string("/proc/self/status")?;
-        let peak = status
-            .lines()
-            .find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
-        Ok(Self {
+    pub(crate) fn new(thousand: Duration, ten_thousand: Duration, peak_kibibytes: u64) -> Self {
+        Self {
             microseconds_each: [
                 thousand.as_secs_f64() * 1e3,
                 ten_thousand.as_secs_f64() * 1e2,
             ],
-            peak_mebibytes: peak.context("no VmHWM")?.trim().parse::<f64>()? / 1024.0,
-        })
+            peak_mebibytes: peak_kibibytes as f64 / 1024.0,
+        }
     }
 }
 
@@ -142,7 +136,12 @@ pub(crate) fn judge(results: &Results, arming: Option<&Arming>) -> String {
             Some(some),
             1.25,
         );
-        line("peak memory, MiB", Some(peak_mebibytes), Some(64.0), 1.0);
+        line(
+            "peak MiB of hbp trace with 10,000 breakpoints",
+            Some(peak_mebibytes),
+            Some(64.0),
+            1.0,
+        );
     }
     text
 }
