@@ -71,6 +71,7 @@ impl Error {
     }
 
     /// A transport's error of kind [`GuestGone`](ErrorKind::GuestGone).
+    #[doc(hidden)]
     pub fn gone(fate: Fate, cause: impl Into<String>) -> Self {
         let mut error = Self::new(ErrorKind::GuestGone, cause);
         error.0.fate = Some(fate);
@@ -97,6 +98,7 @@ impl Error {
     }
 
     /// What became of the guest, if this error was made by [`gone`](Self::gone).
+    #[doc(hidden)]
     pub fn fate(&self) -> Option<Fate> {
         self.0.fate
     }

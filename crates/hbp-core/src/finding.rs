@@ -41,6 +41,7 @@ pub struct Finding {
 
 impl Finding {
     /// A check that passed.
+    #[doc(hidden)]
     pub fn fine(check: &'static str, found: impl Into<String>) -> Self {
         Self {
             check,
@@ -51,6 +52,7 @@ impl Finding {
     }
 
     /// Something that limits hbp without stopping it.
+    #[doc(hidden)]
     pub fn warning(check: &'static str, cause: impl Into<String>, cure: impl Into<String>) -> Self {
         Self {
             check,
@@ -61,6 +63,7 @@ impl Finding {
     }
 
     /// Something that keeps hbp from attaching.
+    #[doc(hidden)]
     pub fn fault(check: &'static str, cause: impl Into<String>, cure: impl Into<String>) -> Self {
         Self {
             verdict: Verdict::Fault,
@@ -69,6 +72,7 @@ impl Finding {
     }
 
     /// A fault with the cause and cure of `error`.
+    #[doc(hidden)]
     pub fn from_error(check: &'static str, error: &Error) -> Self {
         Self {
             check,
@@ -79,6 +83,7 @@ impl Finding {
     }
 
     /// An error of `kind` with this cause and cure.
+    #[doc(hidden)]
     pub fn to_error(&self, kind: ErrorKind) -> Error {
         self.cure
             .iter()

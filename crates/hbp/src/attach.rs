@@ -15,6 +15,17 @@ use crate::{Caches, Guest, KvmiOptions, OnSignal, dispatcher, signals};
 ///
 /// Await the result, after setting any options. The guest is not changed until a breakpoint is
 /// armed.
+///
+/// ```
+/// # #[tokio::main]
+/// # async fn main() -> hbp::Result<()> {
+/// use std::time::Duration;
+///
+/// let guest = hbp::attach("sim:").deadline(Duration::from_millis(500)).await?;
+/// assert_eq!(guest.info().vcpus, 2);
+/// guest.detach().await
+/// # }
+/// ```
 pub fn attach(guest: impl AsRef<str>) -> Attach {
     Attach::new(Route::parse(guest.as_ref()))
 }
@@ -39,6 +50,16 @@ impl Attach {
     /// Attaches through a connection that `connect` makes, such as one to a model machine of
     /// `hbp-sim`. It is called again for each reattachment. The journal is kept in memory, unless
     /// it is given a [directory](Self::journal_directory).
+    ///
+    /// ```
+    /// # #[tokio::main]
+    /// # async fn main() -> hbp::Result<()> {
+    /// let linux = hbp_sim::linux::Linux::boot();
+    /// let machine = linux.machine().clone();
+    /// let guest = hbp::Attach::via(move || machine.connect()).await?;
+    /// assert_eq!(guest.processes().await?[0].name, "init");
+    /// # guest.detach().await }
+    /// ```
     pub fn via(mut connect: impl FnMut() -> Box<dyn Transport> + Send + 'static) -> Self {
         Self::new(Route::Custom(Box::new(move || Ok(connect()))))
     }

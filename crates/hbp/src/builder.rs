@@ -134,6 +134,19 @@ impl Builder {
 
     /// Calls the handler again when the function returns, with [`Hit::is_return`] true. Targets
     /// must be entries of functions.
+    ///
+    /// ```
+    /// # #[tokio::main]
+    /// # async fn main() -> hbp::Result<()> {
+    /// # let guest = hbp::attach("sim:").await?;
+    /// let mut descriptors = guest
+    ///     .breakpoint("do_sys_openat2")
+    ///     .returns()
+    ///     .capture_some(|hit| Ok(hit.return_value()))
+    ///     .await?;
+    /// assert_eq!(descriptors.next().await, Some(Ok(3)));
+    /// # guest.detach().await }
+    /// ```
     pub fn returns(mut self) -> Self {
         self.request.returns = true;
         self
@@ -149,6 +162,19 @@ impl Builder {
     }
 
     /// Arms it, and streams what `capture` makes of each hit.
+    ///
+    /// ```
+    /// # #[tokio::main]
+    /// # async fn main() -> hbp::Result<()> {
+    /// # let guest = hbp::attach("sim:").await?;
+    /// let mut opens = guest
+    ///     .breakpoint("do_sys_openat2")
+    ///     .process("cron")
+    ///     .capture(|hit| hit.read_c_string(hit.arg(1)))
+    ///     .await?;
+    /// assert_eq!(opens.next().await, Some(Ok("/etc/crontab".into())));
+    /// # guest.detach().await }
+    /// ```
     pub async fn capture<T: Send + 'static>(
         self,
         mut capture: impl FnMut(&mut Hit<'_>) -> Result<T> + Send + 'static,
@@ -207,6 +233,20 @@ impl Builder {
     }
 
     /// Arms it with a handler, which may change registers and memory.
+    ///
+    /// ```
+    /// # #[tokio::main]
+    /// # async fn main() -> hbp::Result<()> {
+    /// # let linux = hbp_sim::linux::Linux::boot();
+    /// # let machine = linux.machine().clone();
+    /// # let guest = hbp::Attach::via(move || machine.connect()).await?;
+    /// let _short_reads = guest
+    ///     .breakpoint("vfs_read")
+    ///     .on_hit(|hit| hit.set_arg(2, hit.arg(2).min(100)))
+    ///     .await?;
+    /// assert_eq!(linux.spawn("cat")?.call("vfs_read", [0, 0, 512, 0])?, 100);
+    /// # guest.detach().await }
+    /// ```
     pub async fn on_hit(
         self,
         handler: impl FnMut(&mut Hit<'_>) -> Result<()> + Send + 'static,
@@ -219,6 +259,26 @@ impl Builder {
 
     /// Arms it with a handler that may await. Only its own vCPU waits, until the
     /// [deadline](crate::Attach::deadline) at most. The futures run on a tokio runtime of hbp's.
+    ///
+    /// ```
+    /// # #[tokio::main]
+    /// # async fn main() -> hbp::Result<()> {
+    /// # let guest = hbp::attach("sim:").await?;
+    /// let (paths, mut reported) = tokio::sync::mpsc::channel(16);
+    /// let _opens = guest
+    ///     .breakpoint("do_sys_openat2")
+    ///     .on_hit_async(move |hit| {
+    ///         let paths = paths.clone();
+    ///         async move {
+    ///             let path = hit.with(|hit| hit.read_c_string(hit.arg(1))).await?;
+    ///             _ = paths.send(path).await;
+    ///             Ok(())
+    ///         }
+    ///     })
+    ///     .await?;
+    /// assert!(reported.recv().await.unwrap().starts_with('/'));
+    /// # guest.detach().await }
+    /// ```
     pub async fn on_hit_async<F>(
         self,
         mut handler: impl FnMut(AsyncHit) -> F + Send + 'static,

@@ -26,6 +26,18 @@ pub enum Location {
 
 /// An attached guest. Clones share the attachment, and so do its breakpoints. Dropping the last of
 /// them all detaches, and waits until that is done.
+///
+/// ```
+/// # #[tokio::main]
+/// # async fn main() -> hbp::Result<()> {
+/// let guest = hbp::attach("sim:").await?;
+/// let processes = guest.processes().await?;
+/// assert!(processes.iter().any(|process| process.name == "nginx"));
+///
+/// let banner = guest.kernel().await?.symbols("linux_banner")?[0].address;
+/// assert_eq!(guest.read(hbp::Location::Kernel(banner), 5).await?, b"Linux");
+/// # guest.detach().await }
+/// ```
 #[derive(Clone)]
 pub struct Guest(Arc<Attachment>);
 
@@ -59,16 +71,56 @@ impl Guest {
 
     /// Begins a watch on the memory from `target` on. Strategies and hiding modes do not apply to
     /// it. Devices and hypercalls write unseen.
+    ///
+    /// ```
+    /// # #[tokio::main]
+    /// # async fn main() -> hbp::Result<()> {
+    /// # let guest = hbp::attach("sim:").await?;
+    /// let table = guest.watch("sys_call_table", hbp::Watch::writes());
+    /// let mut refused = table
+    ///     .capture(|hit| {
+    ///         hit.deny()?;
+    ///         Ok((hit.process()?.name, hit.access().cloned()))
+    ///     })
+    ///     .await?;
+    /// assert!(refused.try_next().is_none());
+    /// # guest.detach().await }
+    /// ```
     pub fn watch(&self, target: impl Into<Target>, watch: Watch) -> Builder {
         Builder::new(self.clone(), Some(watch)).and(target)
     }
 
     /// Begins a stream of system calls. The guest must run Linux.
+    ///
+    /// ```
+    /// # #[tokio::main]
+    /// # async fn main() -> hbp::Result<()> {
+    /// # let guest = hbp::attach("sim:").await?;
+    /// let mut calls = guest.syscalls().only(["openat"]).process("cron").stream().await?;
+    /// let call = calls.next().await.unwrap()?;
+    /// assert_eq!((&*call.name, &*call.process.name), ("openat", "cron"));
+    /// # guest.detach().await }
+    /// ```
     pub fn syscalls(&self) -> Builder<Syscall> {
         Builder::new(self.clone(), None)
     }
 
     /// Begins a stream of the starts and exits of processes.
+    ///
+    /// ```
+    /// # #[tokio::main]
+    /// # async fn main() -> hbp::Result<()> {
+    /// # let linux = hbp_sim::linux::Linux::boot();
+    /// # let machine = linux.machine().clone();
+    /// # let guest = hbp::Attach::via(move || machine.connect()).await?;
+    /// let cat = linux.spawn("cat")?;
+    /// let mut events = guest.process_events().stream().await?;
+    /// cat.exit(0)?;
+    /// let event = events.next().await.unwrap()?;
+    /// assert_eq!(event.process.name, "cat");
+    /// assert!(matches!(event.step, hbp::ProcessStep::Exited { status: 0, .. }));
+    /// # guest.detach().await }
+    /// ```
     pub fn process_events(&self) -> Builder<ProcessEvent> {
         Builder::new(self.clone(), None)
     }

@@ -17,6 +17,22 @@ pub(crate) const LONGEST_READ: usize = 1 << 26;
 ///
 /// Nothing is read from the guest until it is asked for. Memory reads as the guest believes it to
 /// be, and a page that is absent gives an [`Unreadable`](ErrorKind::Unreadable) error.
+///
+/// ```
+/// # #[tokio::main]
+/// # async fn main() -> hbp::Result<()> {
+/// # let linux = hbp_sim::linux::Linux::boot();
+/// # let machine = linux.machine().clone();
+/// # let guest = hbp::Attach::via(move || machine.connect()).await?;
+/// let describe = |hit: &mut hbp::Hit<'_>| {
+///     let (who, path) = (hit.process()?, hit.read_c_string(hit.arg(1))?);
+///     Ok(format!("{} opens {path} in {}", who.name, hit.target()))
+/// };
+/// let mut opens = guest.breakpoint("do_sys_openat2").capture(describe).await?;
+/// linux.spawn("cat")?.open("/etc/hosts")?;
+/// assert_eq!(opens.next().await.unwrap()?, "cat opens /etc/hosts in do_sys_openat2");
+/// # guest.detach().await }
+/// ```
 pub struct Hit<'a> {
     pub(crate) link: &'a Link,
     pub(crate) stop: &'a mut Stop,

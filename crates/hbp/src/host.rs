@@ -8,7 +8,7 @@ use hbp_xen::Domain;
 use crate::connect::{Route, Settings};
 use crate::{KvmiOptions, Stats, Verdict};
 
-/// The guests of this Xen host.
+/// The domains of this Xen host, dom0 among them.
 pub fn domains() -> Result<Vec<Domain>> {
     hbp_xen::domains()
 }

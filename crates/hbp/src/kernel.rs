@@ -6,6 +6,17 @@ use hbp_core::{Gva, Result};
 use hbp_os::{Family, Os, Signature, Symbol};
 
 /// The symbols and types of one boot of the guest's kernel. Cheap to clone.
+///
+/// ```
+/// # #[tokio::main]
+/// # async fn main() -> hbp::Result<()> {
+/// # let guest = hbp::attach("sim:").await?;
+/// let kernel = guest.kernel().await?;
+/// let read = &kernel.symbols("vfs_read")?[0];
+/// assert_eq!(kernel.symbol_at(read.address + 1).unwrap().name, "vfs_read");
+/// assert_eq!(kernel.signature("vfs_read").unwrap().parameters.len(), 4);
+/// # guest.detach().await }
+/// ```
 #[derive(Clone)]
 pub struct Kernel(pub(crate) Arc<dyn Os>);
 

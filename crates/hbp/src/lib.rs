@@ -3,10 +3,10 @@
 //! A sensor needs four ideas: [`attach`], a [`Target`], [`capture`](Builder::capture) and
 //! [`detach`](Guest::detach).
 //!
-//! ```no_run
+//! ```
 //! #[tokio::main]
 //! async fn main() -> hbp::Result<()> {
-//!     let guest = hbp::attach("web01").await?;
+//!     let guest = hbp::attach("sim:").await?; // or a Xen domain's name
 //!     let mut opens = guest
 //!         .breakpoint("do_sys_openat2")
 //!         .capture(|hit| Ok((hit.process()?.name, hit.read_c_string(hit.arg(1))?)))
@@ -16,6 +16,7 @@
 //!             Ok((who, path)) => println!("{who} opens {path}"),
 //!             Err(unreadable) => eprintln!("{unreadable}"),
 //!         }
+//! #       break;
 //!     }
 //!     guest.detach().await
 //! }

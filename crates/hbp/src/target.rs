@@ -24,6 +24,13 @@ const FORMS: &str =
 /// instruction is seen to begin there. With a [`Gva`] or a [`Gpa`] the caller vouches for that.
 ///
 /// `From` defers any error until the target is used, and `FromStr` reports it at once.
+///
+/// ```
+/// let target: hbp::Target = "libc.so.6!malloc+0x10".parse()?;
+/// assert_eq!(target.to_string(), "libc.so.6!malloc+0x10");
+/// assert!("phys:4096".parse::<hbp::Target>().is_err());
+/// # Ok::<(), hbp::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Target {
     text: Arc<str>,

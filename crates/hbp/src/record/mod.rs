@@ -19,14 +19,14 @@ const MOST_BYTES: usize = 4096;
 /// Arguments are counted from zero, and the first 16 can be named.
 ///
 /// ```
-/// # async fn sensor(guest: hbp::Guest) -> hbp::Result<()> {
+/// # #[tokio::main]
+/// # async fn main() -> hbp::Result<()> {
+/// # let guest = hbp::attach("sim:").await?;
 /// let fields = hbp::Fields::new().process().string(1);
 /// let mut opens = guest.breakpoint("do_sys_openat2").record(fields).await?;
-/// while let Some(open) = opens.next().await {
-///     let open = open?;
-///     println!("{} opens {:?}", open.process()?.name, open.string(1));
-/// }
-/// # Ok(()) }
+/// let open = opens.next().await.unwrap()?;
+/// println!("{} opens {}", open.process()?.name, open.string(1)?);
+/// # guest.detach().await }
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]

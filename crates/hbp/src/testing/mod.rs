@@ -115,6 +115,7 @@ impl Suite {
 
     /// Runs every case with [declared captures](crate::Builder::record) and the default strategy,
     /// so that a patched Xen steps over the sites by itself.
+    #[doc(hidden)]
     pub fn check_recording(&self) -> Result<()> {
         let (strategy, hiding) = (Arc::new(crate::strategy::Auto), Arc::new(hiding::Auto));
         let pair = Pair::new(&self.stage, strategy, hiding)?;
