@@ -75,7 +75,7 @@ fn examine(guest: Option<&str>, findings: &mut Vec<Finding>) -> Result<(), Findi
         return Ok(());
     }
     findings.push(guest.views());
-    if guest.has_altp2m() {
+    if machine.altp2m && guest.has_altp2m() {
         let bytes = control
             .paging_pool_bytes()
             .map_err(|failure| failure.finding("paging pool"))?;
