@@ -13,6 +13,7 @@ pub trait GuestMemory {
     fn write(&mut self, at: Gpa, bytes: &[u8]) -> Result<()>;
 
     /// Reads a little-endian 64-bit value.
+    #[inline(always)]
     fn read_u64(&mut self, at: Gpa) -> Result<u64> {
         let mut bytes = [0; 8];
         self.read(at, &mut bytes)?;

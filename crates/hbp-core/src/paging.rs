@@ -91,6 +91,7 @@ impl AddressSpace {
     }
 
     /// Walks the tables in memory. Prefer [`GuestMemory::walk`], which may know the answer.
+    #[inline]
     pub fn walk_uncached<M: GuestMemory + ?Sized>(
         self,
         memory: &mut M,

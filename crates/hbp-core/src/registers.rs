@@ -93,6 +93,16 @@ impl Registers {
         }
     }
 
+    /// Takes over all sixteen general registers.
+    #[doc(hidden)]
+    #[inline]
+    pub fn copy_general(&mut self, from: &Self) {
+        (self.rax, self.rcx, self.rdx, self.rbx) = (from.rax, from.rcx, from.rdx, from.rbx);
+        (self.rsp, self.rbp, self.rsi, self.rdi) = (from.rsp, from.rbp, from.rsi, from.rdi);
+        (self.r8, self.r9, self.r10, self.r11) = (from.r8, from.r9, from.r10, from.r11);
+        (self.r12, self.r13, self.r14, self.r15) = (from.r12, from.r13, from.r14, from.r15);
+    }
+
     /// The address of the next instruction.
     pub fn ip(&self) -> Gva {
         Gva(self.rip)

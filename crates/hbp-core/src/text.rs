@@ -5,6 +5,11 @@ use std::fmt::Write;
 /// Guest bytes as text that is safe on a terminal. Control characters, direction overrides and
 /// invalid UTF-8 become `\xNN` for each byte. Everything else, backslashes too, stays as it is.
 pub fn printable(bytes: &[u8]) -> String {
+    if bytes.iter().all(|byte| matches!(byte, b' '..=b'~'))
+        && let Ok(plain) = str::from_utf8(bytes)
+    {
+        return plain.into();
+    }
     let mut text = String::with_capacity(bytes.len());
     let escape = |text: &mut String, bytes: &[u8]| {
         for byte in bytes {
@@ -50,6 +55,7 @@ mod tests {
 
     #[test]
     fn escapes_and_broken_text_are_shown_as_bytes() {
+        assert_eq!(printable(b" ~\x7f"), r" ~\x7f");
         assert_eq!(printable(b"a\x1b[2J\n\xff\\"), r"a\x1b[2J\x0a\xff\");
         assert_eq!(
             printable("é\u{9b}\u{202e}".as_bytes()),

@@ -14,6 +14,8 @@ pub(crate) struct Channel {
     functions: &'static Functions,
     handle: NonNull<sys::xenevtchn_handle>,
     descriptor: c_int,
+    /// The ports that ended the last sleep, and their size in bytes. They are masked until the next.
+    fired: ([u32; 4], usize),
 }
 
 // SAFETY: the handle only holds a file descriptor, which never changes.
@@ -32,6 +34,7 @@ impl Channel {
                 functions,
                 handle,
                 descriptor,
+                fired: Default::default(),
             })
         }
     }
@@ -65,18 +68,27 @@ impl Channel {
 
     /// Sleeps until a port fires. Returns false after the timeout or a signal.
     ///
-    /// Without a timeout it sleeps in `read`, which saves the 2,000 instructions of a `poll`.
+    /// Without a timeout it sleeps in `read`, which saves the 2,000 instructions of a `poll`. Ports
+    /// are unmasked only now, so that no vCPU has waited for it.
     #[inline]
-    pub(crate) fn sleep(&self, timeout: Option<Duration>) -> Called<bool> {
+    pub(crate) fn sleep(&mut self, timeout: Option<Duration>) -> Called<bool> {
         let interrupted = |call| match Failure::last(call) {
             Failure {
                 errno: libc::EINTR, ..
             } => Ok(false),
             failure => Err(failure),
         };
+        // `syscall` leaves out the C library's support for cancelling threads.
+        let (descriptor, (ports, size)) = (self.descriptor, &mut self.fired);
+        if let size @ 1.. = std::mem::take(size) {
+            // SAFETY: the call reads the bytes that the last sleep wrote.
+            if unsafe { libc::syscall(libc::SYS_write, descriptor, ports.as_ptr(), size) } < 0 {
+                return Err(Failure::last("unmasking an event channel"));
+            }
+        }
         if let Some(timeout) = timeout {
             let mut wanted = libc::pollfd {
-                fd: self.descriptor,
+                fd: descriptor,
                 events: libc::POLLIN,
                 revents: 0,
             };
@@ -88,24 +100,13 @@ impl Channel {
                 _ => {}
             }
         }
-        let mut ports = [0_u32; 4];
+        let room = size_of_val(ports);
         // SAFETY: the call writes no more than the array's size.
-        let size = unsafe {
-            libc::read(
-                self.descriptor,
-                ports.as_mut_ptr().cast(),
-                size_of_val(&ports),
-            )
-        };
-        if size < 0 {
-            return interrupted("waiting for an event");
+        match unsafe { libc::syscall(libc::SYS_read, descriptor, ports.as_mut_ptr(), room) } {
+            ..0 => return interrupted("waiting for an event"),
+            read => *size = read as usize,
         }
-        // Writing the ports back unmasks them.
-        // SAFETY: the call reads the bytes that were just written.
-        match unsafe { libc::write(self.descriptor, ports.as_ptr().cast(), size as usize) } {
-            ..0 => Err(Failure::last("unmasking an event channel")),
-            _ => Ok(true),
-        }
+        Ok(true)
     }
 }
 

@@ -36,9 +36,11 @@ impl Xen {
             }
             if std::mem::take(&mut may_spin) {
                 self.spin_for(left.map_or(self.spin, |left| left.min(self.spin)));
-            } else if self.checked(self.channel.sleep(left))? {
-                slept = true;
-            } else {
+                continue;
+            }
+            let fired = self.channel.sleep(left);
+            slept = self.checked(fired)?;
+            if !slept {
                 return Ok(false);
             }
         }

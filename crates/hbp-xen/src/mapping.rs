@@ -75,7 +75,7 @@ impl Drop for Mapping {
 ///
 /// # Safety
 /// `from` can be read and `to` written for `length` bytes.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
     #[repr(C, packed)]
     struct Unaligned<T>(T);

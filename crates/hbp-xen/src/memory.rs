@@ -19,11 +19,16 @@ const LONGEST_RUN: usize = 256;
 /// x86 has 52 address bits, and Linux's driver reports errors in the top bits of a frame number.
 const FIRST_IMPOSSIBLE: Gfn = Gfn(1 << 40);
 
+/// More than one hit reads: its page tables, its stack and its process.
+const RECENT: usize = 32;
+
 /// Mappings, dropped oldest first.
 #[derive(Default)]
 pub(crate) struct Cache {
     /// Points into `runs`.
     pages: FxHashMap<Gfn, NonNull<u8>>,
+    /// Some of `pages`, by the frame's low bits. Hashing would be half the cost of a page walk.
+    recent: [Option<(Gfn, NonNull<u8>)>; RECENT],
     runs: VecDeque<(Gfn, Mapping)>,
     mapped: usize,
     pub off: bool,
@@ -36,8 +41,21 @@ unsafe impl Send for Cache {}
 impl Cache {
     pub(crate) fn clear(&mut self) {
         self.pages.clear();
+        self.recent.fill(None);
         self.runs.clear();
         self.mapped = 0;
+    }
+
+    /// The frame's page, if it is mapped already.
+    #[inline]
+    fn find(&mut self, frame: Gfn) -> Option<NonNull<u8>> {
+        let recent = &mut self.recent[frame.0 as usize % RECENT];
+        let page = match *recent {
+            Some((known, page)) if known == frame => page,
+            _ => recent.insert((frame, *self.pages.get(&frame)?)).1,
+        };
+        self.counts.hits += 1;
+        Some(page)
     }
 
     /// The frame's page, valid until the cache is next used. `wanted` frames are about to be used.
@@ -48,11 +66,10 @@ impl Cache {
         frame: Gfn,
         wanted: usize,
     ) -> Called<Option<NonNull<u8>>> {
-        if let Some(&page) = self.pages.get(&frame) {
-            self.counts.hits += 1;
-            return Ok(Some(page));
+        match self.find(frame) {
+            None => self.fill(control, frame, wanted),
+            found => Ok(found),
         }
-        self.fill(control, frame, wanted)
     }
 
     #[cold]
@@ -85,6 +102,7 @@ impl Cache {
             && let Some((start, oldest)) = self.runs.pop_front()
         {
             self.mapped -= oldest.count();
+            self.recent.fill(None);
             for index in (0..oldest.count()).filter(|&index| oldest.page(index).is_ok()) {
                 self.pages.remove(&Gfn(start.0 + index as u64));
             }
@@ -132,14 +150,36 @@ impl Xen {
         let cause = format!("{} has no memory at physical address {at}", self.info.name);
         self.unless_gone(Error::new(ErrorKind::Unreadable, cause))
     }
-}
 
-impl GuestMemory for Xen {
-    fn read(&mut self, at: Gpa, buffer: &mut [u8]) -> Result<()> {
+    /// Where `length` bytes from `at` are, if they lie in one frame that is mapped already.
+    #[inline]
+    fn at_hand(&mut self, at: Gpa, length: usize) -> Option<*const u8> {
+        if length > at.left_in_page() || self.watcher.has_news() {
+            return None;
+        }
+        let page = self.cache.find(at.frame())?;
+        Some(page.as_ptr().wrapping_add(at.offset()))
+    }
+
+    #[inline(never)]
+    fn read_parts(&mut self, at: Gpa, buffer: &mut [u8]) -> Result<()> {
         self.each_part(at, buffer.len(), |guest, part| {
             // SAFETY: the part ends within the page, which is mapped.
             unsafe { copy(guest, buffer[part.clone()].as_mut_ptr(), part.len()) }
         })
+    }
+}
+
+impl GuestMemory for Xen {
+    /// Inlined, a page walk's read of a known length is one instruction.
+    #[inline(always)]
+    fn read(&mut self, at: Gpa, buffer: &mut [u8]) -> Result<()> {
+        let Some(guest) = self.at_hand(at, buffer.len()) else {
+            return self.read_parts(at, buffer);
+        };
+        // SAFETY: the bytes end within the page, which is mapped.
+        unsafe { copy(guest, buffer.as_mut_ptr(), buffer.len()) };
+        Ok(())
     }
 
     fn write(&mut self, at: Gpa, bytes: &[u8]) -> Result<()> {
@@ -147,19 +187,5 @@ impl GuestMemory for Xen {
             // SAFETY: the part ends within the page, which is mapped writable.
             unsafe { copy(bytes[part.clone()].as_ptr(), guest, part.len()) }
         })
-    }
-
-    fn read_u64(&mut self, at: Gpa) -> Result<u64> {
-        let mut bytes = [0; 8];
-        // Page walks read little else, and a known length makes the copy one instruction.
-        match self.cache.pages.get(&at.frame()) {
-            Some(page) if at.left_in_page() >= 8 && !self.watcher.has_news() => {
-                self.cache.counts.hits += 1;
-                // SAFETY: the eight bytes end within the page, which is mapped.
-                unsafe { copy(page.as_ptr().add(at.offset()), bytes.as_mut_ptr(), 8) };
-            }
-            _ => self.read(at, &mut bytes)?,
-        }
-        Ok(u64::from_le_bytes(bytes))
     }
 }

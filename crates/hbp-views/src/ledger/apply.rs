@@ -33,7 +33,7 @@ impl Ledger {
             let summary = self.wanted(gfn);
             let views = self.views_in_use();
             let frame = self.frames.entry(gfn).or_default();
-            frame.summary = summary;
+            frame.set_summary(summary, &self.capabilities);
             remaps |= views
                 .iter()
                 .any(|&view| frame.remapped[view as usize] != summary.shadowed_in(view));

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use hbp_core::{Gfn, PAGE_SIZE, Rights};
+use hbp_core::{Capabilities, Gfn, PAGE_SIZE, Rights};
 
 use crate::journal::{CONTEXT, Code, Record};
-use crate::{Claim, INT3, Summary};
+use crate::{Claim, INT3, Summary, View};
 
 pub(super) type Page = [u8; PAGE_SIZE];
 
@@ -14,6 +14,8 @@ pub(super) struct Frame {
     pub claims: BTreeMap<Claim, u32>,
     /// The claims as of the last commit.
     pub summary: Summary,
+    /// What that lets each view allow. A hit asks several times.
+    pub allowed: [Rights; 5],
     /// The bytes that the guest believes are there, while the frame is guarded as code.
     pub believed: Option<Box<Page>>,
     /// The int3s that may be in the guest's own frame, all journalled.
@@ -42,6 +44,7 @@ impl Default for Frame {
         Self {
             claims: BTreeMap::new(),
             summary: Summary::default(),
+            allowed: [Rights::ALL; 5],
             believed: None,
             sites: BTreeMap::new(),
             shadow: None,
@@ -52,6 +55,13 @@ impl Default for Frame {
 }
 
 impl Frame {
+    pub(super) fn set_summary(&mut self, summary: Summary, capabilities: &Capabilities) {
+        self.summary = summary;
+        for view in View::ALL {
+            self.allowed[view as usize] = summary.rights(view, capabilities);
+        }
+    }
+
     /// The offsets that should hold an int3, and whether only bound processes need each.
     pub(super) fn wanted_int3s(&self) -> BTreeMap<u16, bool> {
         let mut wanted = BTreeMap::new();

@@ -12,16 +12,12 @@ use super::frame::planting;
 use crate::journal::CONTEXT;
 
 impl GuestMemory for Ledger {
-    fn read(&mut self, mut at: Gpa, mut buffer: &mut [u8]) -> Result<()> {
-        while !buffer.is_empty() {
-            let (part, rest) = buffer.split_at_mut(buffer.len().min(at.left_in_page()));
-            match self.believed(at.frame()) {
-                Some(page) => part.copy_from_slice(&page[at.offset()..][..part.len()]),
-                None => self.transport.read(at, part)?,
-            }
-            (at, buffer) = (at + part.len() as u64, rest);
+    #[inline]
+    fn read(&mut self, at: Gpa, buffer: &mut [u8]) -> Result<()> {
+        match (1..=at.left_in_page()).contains(&buffer.len()) {
+            true => self.read_within_frame(at, buffer),
+            false => self.read_frames(at, buffer),
         }
-        Ok(())
     }
 
     /// The write lands as one of the guest's own would. Commit afterwards.
@@ -43,7 +39,7 @@ impl GuestMemory for Ledger {
         {
             return Ok(walk);
         }
-        let walk = space.walk_uncached(&mut *self.transport, address)?;
+        let walk = self.transport.walk(space, address)?;
         let watched = self.watches_tables()
             && walk
                 .entries()
@@ -95,6 +91,25 @@ impl Ledger {
             .as_ref()
             .map(Translations::counts)
             .unwrap_or_default()
+    }
+
+    #[inline]
+    fn read_within_frame(&mut self, at: Gpa, buffer: &mut [u8]) -> Result<()> {
+        let Some(page) = self.believed(at.frame()) else {
+            return self.transport.read(at, buffer);
+        };
+        buffer.copy_from_slice(&page[at.offset()..][..buffer.len()]);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn read_frames(&mut self, mut at: Gpa, mut buffer: &mut [u8]) -> Result<()> {
+        while !buffer.is_empty() {
+            let (part, rest) = buffer.split_at_mut(buffer.len().min(at.left_in_page()));
+            self.read_within_frame(at, part)?;
+            (at, buffer) = (at + part.len() as u64, rest);
+        }
+        Ok(())
     }
 
     fn write_within_frame(&mut self, at: Gpa, bytes: &[u8]) -> Result<()> {

@@ -192,9 +192,8 @@ impl Ledger {
     /// What `view` allows on `frame` while no step has it exposed.
     #[inline]
     pub fn rights(&self, view: View, frame: Gfn) -> Rights {
-        self.frames.get(&frame).map_or(Rights::ALL, |frame| {
-            frame.summary.rights(view, &self.capabilities)
-        })
+        let frame = self.frames.get(&frame);
+        frame.map_or(Rights::ALL, |frame| frame.allowed[view as usize])
     }
 
     /// Whether any page table is watched.

@@ -45,13 +45,9 @@ impl Ledger {
         self.transport.set_memory_limit(limit + count)?;
         self.transport.add_frames(spare.clone())?;
         for gfn in (spare.start.0..spare.end.0).rev().map(Gfn) {
-            self.frames.insert(
-                gfn,
-                Frame {
-                    summary: Summary::private(),
-                    ..Frame::default()
-                },
-            );
+            let mut frame = Frame::default();
+            frame.set_summary(Summary::private(), &self.capabilities);
+            self.frames.insert(gfn, frame);
             self.dirty.insert(gfn);
             self.pool.free.push(gfn);
         }

@@ -141,9 +141,15 @@ impl Dispatcher {
     /// Tells the user of the engine's news. Returns whether there were any.
     #[inline]
     fn pass_on(&mut self, engine: &mut Engine) -> bool {
-        if engine.news.is_empty() && engine.ended.is_empty() {
-            return false;
+        let any = !engine.news.is_empty() || !engine.ended.is_empty();
+        if any {
+            self.pass_on_some(engine);
         }
+        any
+    }
+
+    #[inline(never)]
+    fn pass_on_some(&mut self, engine: &mut Engine) {
         engine
             .news
             .drain(..)
@@ -152,7 +158,6 @@ impl Dispatcher {
             .ended
             .drain(..)
             .for_each(|(probe, end)| self.forget(probe, end));
-        true
     }
 
     fn forget(&mut self, probe: ProbeId, end: End) {

@@ -9,7 +9,7 @@ use crate::engine::Engine;
 impl Dispatcher {
     #[inline]
     pub(super) fn take_records(&mut self, engine: &mut Engine) -> Result<()> {
-        match engine.has_fast_path() {
+        match engine.may_have_records() {
             true => self.take_some_records(engine),
             false => Ok(()),
         }

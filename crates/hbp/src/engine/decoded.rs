@@ -21,6 +21,16 @@ pub(super) struct Fetched {
 }
 
 impl Fetched {
+    #[inline]
+    fn undecoded(at: Gpa, bytes: [u8; 16]) -> Self {
+        Self {
+            at,
+            bytes,
+            instruction: None,
+            rest: None,
+        }
+    }
+
     pub(super) fn length(&self) -> usize {
         self.instruction.as_ref().map_or(1, Instruction::length)
     }
@@ -58,23 +68,30 @@ impl Decoded {
         self.counts
     }
 
-    /// Decodes the instruction at `at`, if it ends within its frame.
+    /// Fills in the instruction, if it ends within its frame. It is large, so it is copied once.
     #[inline]
-    fn get(&mut self, at: Gpa, bytes: &[u8; 16]) -> Option<Instruction> {
-        let now = u128::from_le_bytes(*bytes);
-        if let Some((then, instruction)) = self.known.as_ref().and_then(|known| known.get(&at))
-            && ((then ^ now).trailing_zeros() / 8) as usize >= instruction.length()
-        {
-            self.counts.hits += 1;
-            return Some(*instruction);
+    fn decode(&mut self, fetched: &mut Fetched) {
+        let (at, now) = (fetched.at, u128::from_le_bytes(fetched.bytes));
+        match self.known.as_ref().and_then(|known| known.get(&at)) {
+            Some((then, instruction))
+                if ((then ^ now).trailing_zeros() / 8) as usize >= instruction.length() =>
+            {
+                self.counts.hits += 1;
+                fetched.instruction = Some(*instruction);
+            }
+            _ => fetched.instruction = self.learn(at, &fetched.bytes),
         }
+    }
+
+    #[inline(never)]
+    fn learn(&mut self, at: Gpa, bytes: &[u8; 16]) -> Option<Instruction> {
         self.counts.misses += 1;
         let instruction = Instruction::decode(&bytes[..at.left_in_page().min(16)])?;
         if let Some(known) = &mut self.known {
             if known.len() >= MOST_INSTRUCTIONS {
                 known.clear();
             }
-            known.insert(at, (now, instruction));
+            known.insert(at, (u128::from_le_bytes(*bytes), instruction));
         }
         Some(instruction)
     }
@@ -117,26 +134,21 @@ impl Engine {
         }
         let vcpu = &mut self.vcpus[id.index()];
         let registers = &vcpu.event.registers;
-        let (mut instruction, mut rest) = (None, None);
-        if registers.code64 {
-            instruction = self.decoded.get(at, &bytes);
+        let fetched = vcpu.fetched.insert(Fetched::undecoded(at, bytes));
+        if !registers.code64 {
+            return Ok(());
         }
-        if instruction.is_none() && registers.code64 && near < 16 {
+        self.decoded.decode(fetched);
+        if fetched.instruction.is_none() && near < 16 {
             let next = registers.ip() + near as u64;
             let walk = self.ledger.walk(AddressSpace::of(registers), next)?;
             if let Some(mapping) = walk.mapping.filter(|mapping| may_fetch(mapping, registers))
-                && if_present(self.ledger.read(mapping.gpa, &mut bytes[near..]))?.is_some()
+                && if_present(self.ledger.read(mapping.gpa, &mut fetched.bytes[near..]))?.is_some()
             {
-                instruction = Instruction::decode(&bytes);
-                rest = instruction.map(|_| mapping.gpa);
+                fetched.instruction = Instruction::decode(&fetched.bytes);
+                fetched.rest = fetched.instruction.map(|_| mapping.gpa);
             }
         }
-        vcpu.fetched = Some(Fetched {
-            at,
-            bytes,
-            instruction,
-            rest,
-        });
         Ok(())
     }
 
@@ -153,7 +165,7 @@ impl Engine {
         let mut bytes = [0; 16];
         self.ledger
             .read(at, &mut bytes[..at.left_in_page().min(16)])?;
-        self.decoded.get(at, &bytes);
+        self.decoded.decode(&mut Fetched::undecoded(at, bytes));
         Ok(())
     }
 }

@@ -16,8 +16,8 @@ const ABOVE_RSP: u64 = 4096;
 pub(super) struct Insight<'a> {
     engine: &'a mut Engine,
     id: VcpuId,
-    /// Whether the vCPU stopped at a read of a hidden frame, and not at a trap.
-    reading: bool,
+    /// Its accesses, if it stopped at a read of a hidden frame and not at a trap.
+    reading: Option<&'a Touches>,
     pub interpreted: bool,
     emulable: Option<bool>,
     fast_steppable: Option<bool>,
@@ -25,7 +25,7 @@ pub(super) struct Insight<'a> {
 
 impl<'a> Insight<'a> {
     #[inline]
-    pub(super) fn new(engine: &'a mut Engine, id: VcpuId, reading: bool) -> Self {
+    pub(super) fn new(engine: &'a mut Engine, id: VcpuId, reading: Option<&'a Touches>) -> Self {
         Self {
             engine,
             id,
@@ -65,7 +65,7 @@ impl Stopped for Insight<'_> {
     #[inline]
     fn interpret(&mut self) -> bool {
         let first = !self.interpreted && !self.engine.vcpus[self.id.index()].was_moved();
-        let done = !self.reading && self.engine.interpret(self.id, first).unwrap_or(false);
+        let done = self.reading.is_none() && self.engine.interpret(self.id, first).unwrap_or(false);
         if done {
             self.interpreted = true;
             self.forget_answers();
@@ -78,12 +78,9 @@ impl Stopped for Insight<'_> {
     }
 
     fn can_emulate(&mut self) -> bool {
-        *self.emulable.get_or_insert_with(|| {
-            match self.reading {
-                true => self.engine.lone_load(self.id).map(|load| load.is_some()),
-                false => self.engine.can_emulate_instruction(self.id),
-            }
-            .unwrap_or(false)
+        *self.emulable.get_or_insert_with(|| match self.reading {
+            Some(touches) => self.engine.lone_load(self.id, touches).is_some(),
+            None => (self.engine.can_emulate_instruction(self.id)).unwrap_or(false),
         })
     }
 
@@ -131,7 +128,8 @@ impl Engine {
         if needs_real_cpu(self.registers(id)) || !first && self.is_due_at_rip(id)? {
             return Ok(false);
         }
-        let touches = self.touches(id)?;
+        let mut touches = Touches::default();
+        self.list_touches(id, &mut touches)?;
         let rsp = self.registers(id).rsp;
         // If the monitor dies before its reply, the instruction runs again. Only a plain store to
         // the thread's own stack can be made twice unnoticed.
@@ -221,23 +219,24 @@ impl Engine {
         if !known || !self.emulator_sees_code(id) {
             return Ok(false);
         }
-        let touches = self.touches(id)?;
+        let mut touches = Touches::default();
+        self.list_touches(id, &mut touches)?;
         Ok(touches.safe && self.allows(View::Armed, &touches))
     }
 
-    /// The instruction's one access, if it is a load that the hypervisor can emulate.
-    pub(super) fn lone_load(&mut self, id: VcpuId) -> Result<Option<Touch>> {
-        let simple = self
-            .instruction(id)?
-            .is_some_and(|found| found.is_simple_load());
-        if !simple || !self.emulator_sees_code(id) {
-            return Ok(None);
-        }
-        let touches = self.touches(id)?;
-        Ok(match touches.list[..] {
-            [only] if touches.safe => Some(only),
+    /// The instruction's one access, if it is a load that the hypervisor can emulate. `touches` may
+    /// predate a change to the registers, since that rules emulation out.
+    pub(super) fn lone_load(&self, id: VcpuId, touches: &Touches) -> Option<Touch> {
+        let instruction = self.vcpus[id.index()]
+            .fetched
+            .as_ref()?
+            .instruction
+            .as_ref()?;
+        let emulable = touches.safe && instruction.is_simple_load() && self.emulator_sees_code(id);
+        match touches.list[..] {
+            [only] if emulable => Some(only),
             _ => None,
-        })
+        }
     }
 
     #[inline]
@@ -250,7 +249,8 @@ impl Engine {
         {
             return Ok(false);
         }
-        let touches = self.touches(id)?;
+        let mut touches = Touches::default();
+        self.list_touches(id, &mut touches)?;
         let marked = !self.ledger.watches_tables() || touches.list.iter().all(|touch| touch.marked);
         Ok(touches.safe
             && marked

@@ -25,6 +25,7 @@ impl Engine {
         self.kernel.as_ref().map_err(Error::clone)
     }
 
+    #[inline]
     pub(crate) fn convention(&self) -> Convention {
         self.kernel
             .as_ref()

@@ -23,6 +23,8 @@ const BEFORE_SWAPGS: u64 = 4;
 pub(super) struct Offload {
     /// Whether the hypervisor has a fast path.
     pub available: bool,
+    /// Whether it has ever been given a site.
+    pub had_sites: bool,
     /// Whether anchors, roots or trapped code have changed since the hypervisor was told.
     pub stale: bool,
     /// What it was told.
@@ -91,7 +93,7 @@ impl Engine {
         }
         if table != self.offload.table {
             fast_path.set_sites(&table)?;
-            self.offload.table = table;
+            (self.offload.table, self.offload.had_sites) = (table, true);
         }
         if roots.is_none() && self.offload.roots != RootSet::default() {
             fast_path.set_roots(&RootSet::default())?;

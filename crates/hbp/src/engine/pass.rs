@@ -71,7 +71,7 @@ impl Engine {
     /// A plan that is not safe now becomes an ordinary step.
     #[inline]
     fn carry_out(&mut self, id: VcpuId, way: &Way) -> Result<()> {
-        let mut stopped = Insight::new(self, id, false);
+        let mut stopped = Insight::new(self, id, None);
         let plan = way.mechanism.strategy.pass(&mut stopped);
         let interpreted = stopped.interpreted;
         let safe = match plan {

@@ -103,8 +103,8 @@ impl Engine {
     }
 
     #[inline]
-    pub(crate) fn has_fast_path(&mut self) -> bool {
-        self.ledger.transport().fast_path().is_some()
+    pub(crate) fn may_have_records(&self) -> bool {
+        self.offload.had_sites
     }
 
     /// The probes whose hits are events for the time being.

@@ -117,7 +117,6 @@ impl Engine {
 
     /// Returns false if no call ends at that address.
     fn trap_return(&mut self, probe: ProbeId, site: Key, space: AddressSpace) -> Result<bool> {
-        let (process, address) = site;
         let returns = &self.probes[&probe].returns;
         if returns.sites.contains_key(&site) {
             return Ok(true);
@@ -125,22 +124,26 @@ impl Engine {
         if returns.sites.len() >= MOST_IDLE_SITES {
             self.drop_idle_sites(probe);
         }
-        if !self.follows_call(space, address)? {
+        if !self.follows_call(space, site.1)? {
             return Ok(false);
         }
-        let place = self.place_of(space, address)?;
-        let mut anchor = self.anchor_of(
-            probe,
-            Role::Return,
-            format!("the return to {address}").into(),
-            place,
+        self.add_return_site(probe, site, space)?;
+        self.catch_up().map(|()| true)
+    }
+
+    fn add_return_site(&mut self, probe: ProbeId, site: Key, space: AddressSpace) -> Result<()> {
+        let (process, address) = site;
+        let (name, place) = (
+            format!("the return to {address}"),
+            self.place_of(space, address)?,
         );
+        let mut anchor = self.anchor_of(probe, Role::Return, name.into(), place);
         (anchor.trust, anchor.process) = (Trust::Boundary, process);
         let anchor = self.add_anchor(anchor)?;
         self.probes
             .get_mut(&probe)
             .and_then(|probe| probe.returns.sites.insert(site, anchor));
-        self.catch_up().map(|()| true)
+        Ok(())
     }
 
     fn follows_call(&mut self, space: AddressSpace, address: Gva) -> Result<bool> {
@@ -273,13 +276,7 @@ impl Engine {
             let site = (Some(child), call.returns_to);
             if !self.probes[&probe].returns.sites.contains_key(&site) {
                 // Its code is not mapped in the child yet, but the parent's was checked.
-                let place = self.place_of(space, call.returns_to)?;
-                let mut anchor = self.anchor_of(probe, Role::Return, call.name.clone(), place);
-                (anchor.trust, anchor.process) = (Trust::Boundary, Some(child));
-                let anchor = self.add_anchor(anchor)?;
-                self.probes
-                    .get_mut(&probe)
-                    .and_then(|probe| probe.returns.sites.insert(site, anchor));
+                self.add_return_site(probe, site, space)?;
             }
             call.thread = Some(TaskIds {
                 pid: child,

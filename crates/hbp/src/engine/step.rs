@@ -12,7 +12,7 @@ use super::Engine;
 use super::access::explains;
 use super::anchors::AnchorId;
 use super::retries::Attempt;
-use super::touches::{Touch, needs_real_cpu};
+use super::touches::{Touch, Touches, needs_real_cpu};
 use super::vcpu::State;
 use crate::Access;
 
@@ -94,7 +94,8 @@ impl Engine {
 
     /// Works out what the step has to expose. Returns whether the armed view will do for it.
     fn plan_step(&mut self, id: VcpuId) -> Result<bool> {
-        let touches = self.touches(id)?;
+        let mut touches = Touches::default();
+        self.list_touches(id, &mut touches)?;
         let vcpu = &mut self.vcpus[id.index()];
         let (cause, fresh) = (vcpu.step.cause, !vcpu.step.in_flight);
         let mut stays_home = fresh && cause.is_none() && self.info.vcpus == 1 && touches.known;

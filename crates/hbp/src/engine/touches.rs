@@ -41,15 +41,14 @@ pub(super) struct Touches {
 }
 
 impl Engine {
-    #[inline]
-    pub(super) fn touches(&mut self, id: VcpuId) -> Result<Touches> {
+    /// Fills in an empty list. Returned by value, it would be copied twice on each hit.
+    pub(super) fn list_touches(&mut self, id: VcpuId, touches: &mut Touches) -> Result<()> {
         self.fetch(id)?;
         let vcpu = &self.vcpus[id.index()];
         let registers = &vcpu.event.registers;
         let instruction = vcpu.fetched.as_ref().and_then(|f| f.instruction.as_ref());
-        let mut touches = Touches::default();
         let Some(accesses) = instruction.and_then(|found| found.accesses(registers)) else {
-            return Ok(touches);
+            return Ok(());
         };
         (touches.known, touches.safe) = (true, true);
         for access in accesses.iter() {
@@ -71,13 +70,14 @@ impl Engine {
                         marked: mapping.accessed && (mapping.dirty || !access.write),
                     };
                     if touches.list.try_push(touch).is_err() {
-                        return Ok(Touches::default());
+                        *touches = Touches::default();
+                        return Ok(());
                     }
                 }
                 (address, left) = (address + length as u64, left - length);
             }
         }
-        Ok(touches)
+        Ok(())
     }
 }
 

@@ -99,9 +99,7 @@ impl Vcpu {
     pub(super) fn set_registers(&mut self, new: &Registers) {
         let registers = &mut self.event.registers;
         let old = registers.clone();
-        for number in 0..16 {
-            *registers.general_mut(number) = new.general(number);
-        }
+        registers.copy_general(new);
         (registers.rip, registers.rflags) = (new.rip, new.rflags);
         self.changed |= *registers != old;
         if new.rip != old.rip {

@@ -79,7 +79,7 @@ impl Layout {
             Extent::Bytes(length) => hit.read_bytes(hit.try_arg(argument)?, length),
         };
         let (all, mut registers) = (hit.registers(), Registers::default());
-        (0..16).for_each(|number| *registers.general_mut(number) = all.general(number));
+        registers.copy_general(all);
         (registers.rip, registers.rflags, registers.cr3) = (all.rip, all.rflags, all.cr3);
         (registers.cpl, registers.code64) = (all.cpl, all.code64);
         Recorded {
