@@ -24,6 +24,9 @@ pub(crate) struct Bench {
     /// Boot two CPUs, with dom0 and the guest pinned apart, and measure spinning
     #[arg(long)]
     spin: bool,
+    /// Boot the Xen that has hbp's patch
+    #[arg(long)]
+    patched: bool,
     /// Measure only these parts
     #[arg(long, value_name = "PARTS", value_delimiter = ',', value_parser = parts())]
     only: Vec<String>,
@@ -49,7 +52,7 @@ fn parts() -> [clap::builder::PossibleValue; 8] {
         ),
         ("bare", "the bare ring loop"),
         ("trace", "`hbp trace` writing JSON"),
-        ("scale", "1,000 and 10,000 breakpoints"),
+        ("scale", "1,000 and 10,000 breakpoints, and their memory"),
         (
             "recorded",
             "hits that Xen records by itself. It boots the patched Xen, and is not in the default",
@@ -88,8 +91,7 @@ impl Bench {
             "--fetch",
             &fetch,
         ];
-        let patched = parts
-            .contains(&"recorded")
+        let patched = (self.patched || parts.contains(&"recorded"))
             .then(|| crate::xen::Xen::default().image())
             .transpose()?;
         let patched = patched.map(|image| format!("--xen-image={}", image.display()));

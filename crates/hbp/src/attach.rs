@@ -91,7 +91,8 @@ impl Attach {
         self
     }
 
-    /// Polls for up to this long before each sleep. That makes hits cheaper, and takes a core.
+    /// Polls for up to this long before each sleep. That makes hits cheaper, and takes a core. It
+    /// gains most on a Xen with hbp's patch, whose vCPUs then poll for their replies too.
     pub fn spin(mut self, limit: Duration) -> Self {
         self.settings.spin = limit;
         self
