@@ -1,6 +1,6 @@
 //! Little-endian fields of untrusted bytes, and reads that may find nothing.
 
-use hbp_core::{ErrorKind, Result};
+use hbp_core::{Error, ErrorKind, Result};
 
 #[inline]
 pub(crate) fn u32_at(bytes: &[u8], at: usize) -> Option<u32> {
@@ -28,5 +28,17 @@ pub(crate) fn if_present<T>(read: Result<T>) -> Result<Option<T>> {
     match read {
         Err(error) if error.kind() == ErrorKind::Unreadable => Ok(None),
         read => read.map(Some),
+    }
+}
+
+/// Keeps an error that the guest's data caused for the caller to put up with, and passes on any
+/// other: a read that the host failed says nothing about the guest.
+pub(crate) fn unless_host_failed<T>(outcome: Result<T>) -> Result<Result<T>> {
+    use ErrorKind::{BadGuestData, InvalidInput, NotFound, Unreadable, Unsupported};
+    match outcome.as_ref().map_err(Error::kind) {
+        Ok(_) | Err(BadGuestData | InvalidInput | NotFound | Unreadable | Unsupported) => {
+            Ok(outcome)
+        }
+        Err(_) => outcome.map(Ok),
     }
 }

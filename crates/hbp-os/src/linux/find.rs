@@ -14,7 +14,7 @@ use super::symbols::KernelSymbols;
 use super::tasks::TaskLayout;
 use super::types::Types;
 use super::{KPTI_USER_BIT, Linux, banner, kallsyms, profiled};
-use crate::bytes::if_present;
+use crate::bytes::{if_present, unless_host_failed};
 use crate::{Os, Profile};
 
 /// The last entry of a root, which leads to the kernel's image.
@@ -72,9 +72,9 @@ fn examine(
     Ok(Some(Linux {
         identity,
         kpti: has_kpti(memory, &kernel, &symbols)?,
-        current: CurrentTasks::locate(memory, &kernel, &symbols),
+        current: unless_host_failed(CurrentTasks::locate(memory, &kernel, &symbols))?,
         layout: TaskLayout::new(&types),
-        page_cache: PageCache::locate(memory, &kernel, &symbols, &types),
+        page_cache: PageCache::locate(memory, &kernel, &symbols, &types)?,
         kernel,
         symbols,
         types,

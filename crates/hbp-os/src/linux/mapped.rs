@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::Linux;
 use super::areas::Area;
-use crate::bytes::if_present;
+use crate::bytes::{if_present, unless_host_failed};
 use crate::elf::loaded::{FileBytes, Loaded};
 use crate::executable::Segment;
 use crate::{Executable, Family, Symbol, Task};
@@ -85,13 +85,12 @@ impl Linux {
             if !is_namesake && contents.build.is_empty() {
                 continue;
             }
-            match (Reader {
+            let mut reader = Reader {
                 linux: self,
                 memory,
                 file,
-            })
-            .check_build(ours, pattern)
-            {
+            };
+            match unless_host_failed(reader.check_build(ours, pattern))? {
                 Ok(()) => {
                     return ours
                         .locate(pattern, file.base(&contents.segments)?)

@@ -2,9 +2,11 @@
 
 use hbp_core::{Gfn, GuestMemory, Gva, Result};
 
+use super::btf::Btf;
 use super::kernel::Kernel;
 use super::symbols::KernelSymbols;
 use super::types::Types;
+use crate::bytes::if_present;
 
 const USUAL_VMEMMAP: u64 = 0xffff_ea00_0000_0000;
 const SLOTS: u64 = 64;
@@ -33,17 +35,21 @@ impl PageCache {
         kernel: &Kernel,
         symbols: &KernelSymbols,
         types: &Types,
-    ) -> Option<Self> {
-        let btf = types.btf()?;
+    ) -> Result<Option<Self>> {
+        let vmemmap = match symbols.address("vmemmap_base") {
+            Some(variable) => if_present(kernel.u64(memory, variable))?,
+            None => Some(USUAL_VMEMMAP),
+        };
+        Ok(vmemmap.and_then(|vmemmap| Self::new(vmemmap, types.btf()?)))
+    }
+
+    fn new(vmemmap: u64, btf: &Btf) -> Option<Self> {
         let either = |field| {
             btf.field_offset("folio", field)
                 .or_else(|| btf.field_offset("page", field))
         };
         Some(Self {
-            vmemmap: match symbols.address("vmemmap_base") {
-                Some(variable) => kernel.u64(memory, variable).ok()?,
-                None => USUAL_VMEMMAP,
-            },
+            vmemmap,
             page_size: btf.struct_size("page").filter(|&size| size > 0)?,
             file_mapping: btf.field_offset("file", "f_mapping")?,
             head: btf.field_offset("address_space", "i_pages")?

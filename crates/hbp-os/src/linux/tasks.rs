@@ -5,7 +5,7 @@ use hbp_core::{GuestMemory, Gva, Result, printable};
 use super::Linux;
 use super::kernel::{WALK_LIMIT, damaged};
 use super::types::Types;
-use crate::bytes::{if_present, until_nul};
+use crate::bytes::{if_present, unless_host_failed, until_nul};
 use crate::{Process, Task, TaskIds};
 
 const PF_EXITING: u32 = 0x4;
@@ -86,7 +86,7 @@ impl Linux {
         for leader in self.kernel.list(memory, head, link, "processes")? {
             // A first thread that has ended stays on the list while the others run.
             if self.flags(memory, leader)? & PF_EXITING != 0 {
-                let threads = self.all_threads(memory, Task(leader));
+                let threads = unless_host_failed(self.all_threads(memory, Task(leader)))?;
                 // One that was reaped during the walk has no list left; many such are damage.
                 let cost = threads.as_ref().map_or(WALK_LIMIT / 16, Vec::len);
                 budget = budget

@@ -1,6 +1,7 @@
 //! Linux on the model machine, in the layouts of several releases.
 
 mod damage;
+mod failed_reads;
 mod finding;
 mod libraries;
 mod processes;
