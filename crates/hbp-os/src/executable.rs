@@ -1,17 +1,26 @@
 //! Programs and libraries on the monitoring machine, for `FILE:symbol` targets.
 
 use std::fmt;
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
 use hbp_core::{Error, ErrorKind, Gva, Result, printable};
 
 use crate::table::SymbolTable;
-use crate::{Family, Symbol, elf, pe};
+use crate::{Family, Symbol, elf, file, pe};
+
+const SIZE_LIMIT: u64 = 1 << 30;
 
 /// A copy of one of the guest's programs or libraries: an x86-64 ELF or PE file.
+///
+/// ```
+/// # let libc = hbp_sim::linux::Library::new("libc.so.6", &[("getpid", &[0xc3])]);
+/// # let bytes = libc.bytes().to_vec();
+/// let libc = hbp_os::Executable::from_bytes("libc.so.6", bytes)?;
+/// libc.check("get*")?;
+/// assert_eq!(libc.check("getpdi").unwrap_err().advice(), Some("did you mean getpid?"));
+/// # Ok::<(), hbp_core::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Executable {
     name: String,
@@ -38,10 +47,7 @@ pub(crate) struct Segment {
 }
 
 impl Executable {
-    /// The largest file that is accepted, in bytes.
-    pub const SIZE_LIMIT: u64 = 1 << 30;
-
-    /// Reads a file and its symbols.
+    /// Reads a file of at most 1 GiB, and its symbols.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let name = path.file_name().unwrap_or(path.as_os_str());
@@ -131,18 +137,9 @@ pub(crate) fn invalid(cause: impl Into<String>) -> Error {
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {
-    let failed = |error: std::io::Error| invalid(error.to_string());
-    // Opening a FIFO would wait for a writer.
-    let metadata = path.metadata().map_err(failed)?;
-    if !metadata.is_file() {
-        return Err(invalid("not a regular file"));
-    }
-    if metadata.len() > Executable::SIZE_LIMIT {
-        let cause = format!("larger than {} MiB", Executable::SIZE_LIMIT >> 20);
-        return Err(invalid(cause).cure("remove its debug sections with `strip --strip-debug`"));
-    }
-    let mut bytes = Vec::with_capacity(metadata.len() as usize);
-    let mut file = File::open(path).map_err(failed)?.take(metadata.len());
-    file.read_to_end(&mut bytes).map_err(failed)?;
-    Ok(bytes)
+    let bytes = file::read(path, SIZE_LIMIT).map_err(|error| invalid(error.to_string()))?;
+    bytes.ok_or_else(|| {
+        invalid(format!("larger than {} MiB", SIZE_LIMIT >> 20))
+            .cure("remove its debug sections with `strip --strip-debug`")
+    })
 }

@@ -1,9 +1,24 @@
 //! What guest operating systems keep where: symbols, types, processes and their life cycle.
+//!
+//! This is a part of `hbp`, which re-exports what sensors need. [`detect`] finds a guest's kernel,
+//! and the [`Os`] that it returns answers questions from the guest's memory.
+//!
+//! ```
+//! # let linux = hbp_sim::linux::Linux::boot();
+//! # let mut guest = linux.machine().connect();
+//! let vcpu = guest.registers(hbp_core::VcpuId(0))?;
+//! let os = hbp_os::detect(&mut *guest, &[vcpu], None)?;
+//! assert_eq!(os.symbols("vfs_r*")?[0].name, "vfs_read");
+//! let first = os.processes(&mut *guest)?[0];
+//! assert_eq!(os.process(&mut *guest, first)?.name, "init");
+//! # Ok::<(), hbp_core::Error>(())
+//! ```
 
 mod bytes;
 mod detect;
 mod elf;
 mod executable;
+mod file;
 mod linux;
 mod os;
 mod pattern;

@@ -60,8 +60,12 @@ pub struct Symbol {
     pub is_code: bool,
 }
 
-/// One boot of a guest's kernel. Everything that it reads from the guest is bounded.
-pub trait Os: Send + Sync {
+/// Keeps [`Os`] from being implemented in other crates, so that it can gain methods.
+pub trait Sealed {}
+
+/// One boot of a guest's kernel, from [`detect`](crate::detect). Everything that it reads from the
+/// guest is bounded. The trait is sealed.
+pub trait Os: Sealed + Send + Sync {
     /// Which operating system this is.
     fn family(&self) -> Family;
 

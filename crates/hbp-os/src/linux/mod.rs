@@ -82,6 +82,8 @@ impl Linux {
     }
 }
 
+impl crate::os::Sealed for Linux {}
+
 impl Os for Linux {
     fn family(&self) -> Family {
         Family::Linux

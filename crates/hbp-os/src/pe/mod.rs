@@ -111,7 +111,7 @@ impl Image {
         }
         let table = ExportTable::parse(&bytes, start)
             .map_err(|error| bad(format!("its table of exports is damaged ({error})")))?;
-        let text = |address: u32| until_nul(bytes.get(address.wrapping_sub(start) as usize..)?);
+        let text = |address: u32| terminated(bytes.get(address.wrapping_sub(start) as usize..)?);
         let export = |(name, index)| {
             let address = table.address_by_index(index).ok()?;
             let is_forward = table.is_forward(address);
@@ -204,13 +204,14 @@ fn codeview(record: &[u8]) -> Option<(String, PdbId)> {
         guid: u128::from_be_bytes(guid),
         age: u32::from_le_bytes(*age),
     };
-    let name = until_nul(path)?
+    let name = terminated(path)?
         .rsplit(|byte| b"\\/".contains(byte))
         .next()?;
     Some((printable(name), id))
 }
 
-fn until_nul(bytes: &[u8]) -> Option<&[u8]> {
+/// The string at the start of `bytes`, unless it is too long or has no end.
+fn terminated(bytes: &[u8]) -> Option<&[u8]> {
     let length = bytes.iter().take(NAME_LIMIT).position(|&byte| byte == 0)?;
     Some(&bytes[..length])
 }

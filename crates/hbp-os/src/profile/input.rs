@@ -1,39 +1,30 @@
 //! Reads and decompresses a profile within a size limit.
 
 use std::borrow::Cow;
-use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::Path;
 
 use flate2::bufread::MultiGzDecoder;
 use hbp_core::{Error, Result};
 use lzma_rust2::XzReader;
 
-use super::{Profile, damaged, invalid};
+use super::{damaged, invalid};
+use crate::file;
 
+/// Holds before and after decompression.
+const SIZE_LIMIT: u64 = 256 << 20;
 /// A header may ask for any dictionary. `xz -9` uses 64 MiB.
 const XZ_MEMORY_KIB: u32 = 200 << 10;
 
 pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
-    let failed = |error: io::Error| invalid(error.to_string());
-    // Opening a FIFO would wait for a writer.
-    let metadata = path.metadata().map_err(failed)?;
-    if !metadata.is_file() {
-        return Err(invalid("it is not a regular file"));
-    }
-    if metadata.len() > Profile::SIZE_LIMIT {
-        return Err(too_large("", Profile::SIZE_LIMIT));
-    }
-    let mut bytes = Vec::with_capacity(metadata.len() as usize);
-    let mut file = File::open(path).map_err(failed)?.take(metadata.len());
-    file.read_to_end(&mut bytes).map_err(failed)?;
-    Ok(bytes)
+    let bytes = file::read(path, SIZE_LIMIT).map_err(|error| invalid(error.to_string()))?;
+    bytes.ok_or_else(|| too_large(""))
 }
 
 /// Takes off one layer of gzip or xz, if there is one.
-pub(super) fn unpack(bytes: &[u8], limit: u64) -> Result<Cow<'_, [u8]>> {
-    if bytes.len() as u64 > limit {
-        return Err(too_large("", limit));
+pub(super) fn unpack(bytes: &[u8]) -> Result<Cow<'_, [u8]>> {
+    if bytes.len() as u64 > SIZE_LIMIT {
+        return Err(too_large(""));
     }
     let (format, reader): (_, Box<dyn Read>) = match bytes {
         [0x1f, 0x8b, ..] => ("gzip", Box::new(MultiGzDecoder::new(bytes))),
@@ -44,8 +35,8 @@ pub(super) fn unpack(bytes: &[u8], limit: u64) -> Result<Cow<'_, [u8]>> {
         _ => return Ok(Cow::Borrowed(bytes)),
     };
     let mut plain = Vec::new();
-    match reader.take(limit + 1).read_to_end(&mut plain) {
-        Ok(size) if size as u64 > limit => Err(too_large(" once decompressed", limit)),
+    match reader.take(SIZE_LIMIT + 1).read_to_end(&mut plain) {
+        Ok(size) if size as u64 > SIZE_LIMIT => Err(too_large(" once decompressed")),
         Ok(_) => Ok(Cow::Owned(plain)),
         Err(error) => Err(damaged(format!(
             "its {format} data is truncated or damaged ({error})"
@@ -92,6 +83,6 @@ pub(super) fn wrong_kind(bytes: &[u8]) -> Option<Error> {
     Some(invalid(format!("it is {kind}")).cure(*cure))
 }
 
-fn too_large(when: &str, limit: u64) -> Error {
-    invalid(format!("it is larger than {} MiB{when}", limit >> 20))
+fn too_large(when: &str) -> Error {
+    invalid(format!("it is larger than {} MiB{when}", SIZE_LIMIT >> 20))
 }

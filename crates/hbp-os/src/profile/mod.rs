@@ -23,6 +23,14 @@ use structures::Structures;
 const NAME_LIMIT: usize = 1024;
 
 /// A kernel's symbols and types, from a file. Cheap to clone.
+///
+/// ```
+/// # use hbp_os::{Family, Profile};
+/// let map = "ffffffff81000000 T _text\nffffffff83000000 B _end\n";
+/// let profile = Profile::from_bytes("System.map", map.as_bytes())?;
+/// assert_eq!(profile.family(), Family::Linux);
+/// # Ok::<(), hbp_core::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Profile {
     name: String,
@@ -66,11 +74,9 @@ impl fmt::Display for PdbId {
 }
 
 impl Profile {
-    /// The largest profile that is accepted, in bytes, before and after decompression.
-    pub const SIZE_LIMIT: u64 = 256 << 20;
-
     /// Reads a Windows kernel's PDB, a Volatility 3 ISF file for Windows or Linux, or a
     /// System.map. Any may be compressed with gzip or xz. The content tells which it is.
+    /// It may have 256 MiB, before and after decompression.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let name = path.file_name().unwrap_or(path.as_os_str());
@@ -206,7 +212,7 @@ impl Entry {
 }
 
 fn parse(bytes: &[u8]) -> Result<Description> {
-    let bytes = input::unpack(bytes, Profile::SIZE_LIMIT)?;
+    let bytes = input::unpack(bytes)?;
     if bytes.starts_with(pdb::MAGIC) {
         return pdb::parse(&bytes);
     }

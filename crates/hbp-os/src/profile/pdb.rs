@@ -8,17 +8,14 @@ use pdb2::{
 };
 
 use super::{Build, Description, Entry, PdbId, codeview, damaged, invalid};
+use crate::bytes::u32_at;
 
 pub(super) const MAGIC: &[u8] = b"Microsoft C/C++ ";
 const TYPE_STREAM: StreamIndex = StreamIndex(2);
 const S_PUB32: u16 = 0x110e;
 
 pub(super) fn parse(bytes: &[u8]) -> Result<Description> {
-    let word = |at: usize| {
-        Some(u64::from(u32::from_le_bytes(
-            *bytes.get(at..)?.first_chunk()?,
-        )))
-    };
+    let word = |at| u32_at(bytes, at).map(u64::from);
     let stated = word(32).zip(word(40)).map(|(size, pages)| size * pages);
     if stated.is_none_or(|stated| stated > bytes.len() as u64) {
         return Err(damaged("this PDB is truncated"));

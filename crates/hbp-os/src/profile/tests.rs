@@ -33,7 +33,7 @@ fn a_linkers_pdb_gives_symbols_offsets_and_bit_fields() {
 #[test]
 fn an_image_and_its_pdb_have_one_identity() {
     let packed = include_bytes!("../../tests/files/data/kernel.dll.gz");
-    let bytes = input::unpack(packed, Profile::SIZE_LIMIT).unwrap();
+    let bytes = input::unpack(packed).unwrap();
     let image = crate::pe::Image::parse(&bytes).unwrap();
     let named = image
         .pdb(&mut crate::pe::file::reader(&image, &bytes))

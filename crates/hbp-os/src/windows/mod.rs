@@ -79,6 +79,8 @@ impl Windows {
     }
 }
 
+impl crate::os::Sealed for Windows {}
+
 impl Os for Windows {
     fn family(&self) -> Family {
         Family::Windows

@@ -1,4 +1,4 @@
-//! The files that users hand to hbp for Windows guests, and profiles of every kind.
+//! The files that users hand to hbp: programs, libraries and profiles.
 
 mod names;
 mod pe;

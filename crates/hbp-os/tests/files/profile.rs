@@ -107,7 +107,7 @@ fn a_file_of_another_kind_is_named() {
 #[test]
 fn the_size_limit_holds_before_and_after_decompression() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    file.as_file().set_len(Profile::SIZE_LIMIT + 1).unwrap();
+    file.as_file().set_len((256 << 20) + 1).unwrap();
     let error = Profile::open(file.path()).unwrap_err();
     assert!(error.cause().ends_with("larger than 256 MiB"), "{error}");
     assert_refused(
