@@ -64,6 +64,7 @@ impl Builder {
     }
 
     /// Whether its page tables have five levels rather than four.
+    #[doc(hidden)]
     pub fn five_level_paging(self, five_levels: bool) -> Self {
         Self {
             five_levels,
@@ -73,6 +74,7 @@ impl Builder {
 
     /// Whether vCPUs may run a few instructions before any transport call, as real ones run beside
     /// their monitor. On at first; when off, only `next_event` and the test run them.
+    #[doc(hidden)]
     pub fn overlap(self, overlap: bool) -> Self {
         Self { overlap, ..self }
     }

@@ -70,6 +70,7 @@ impl Call {
     }
 
     /// Runs in this address space. The vCPU loads CR3 first, and keeps it afterwards.
+    #[doc(hidden)]
     pub fn space(self, space: AddressSpace) -> Self {
         Self {
             root: Some(space.root()),
@@ -89,6 +90,7 @@ impl Call {
 
     /// Changes registers just before the `call r11` that starts the job, for its length alone:
     /// another stack, a GS base or another calling convention. It must not use the machine.
+    #[doc(hidden)]
     pub fn prepare(self, prepare: impl Fn(&mut Registers) + Send + Sync + 'static) -> Self {
         Self {
             prepare: Some(Arc::new(prepare)),
@@ -174,11 +176,12 @@ impl Job {
     }
 
     /// All its registers, if it has returned.
+    #[doc(hidden)]
     pub fn registers(&self) -> Option<&Registers> {
         self.ending.get()?.as_ref().ok()
     }
 
-    /// Runs the vCPUs until it ends; events are left to a monitor on another thread.
+    /// Runs the vCPUs until it ends. A sensor's handlers run meanwhile, on hbp's own thread.
     ///
     /// It is [stuck](Failure::Stuck) at once if nothing can run and no monitor lives, and after 20
     /// seconds without a reply if one does. Such a job goes on if its vCPU is released.

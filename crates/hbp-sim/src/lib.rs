@@ -1,28 +1,20 @@
 //! A model machine on which hbp sensors run with no hypervisor.
 //!
-//! Its guest runs real x86-64 code through real page tables, views and rights, on several vCPUs in
-//! a seeded order, and its [`Transport`](hbp_core::Transport) keeps Xen's rules. A test lays out
-//! code, gives the vCPUs [`Call`]s to make, and can fail or kill the monitor at any call.
+//! A test boots a small [`linux`] or [`windows`] guest, attaches its sensor with
+//! `hbp::Attach::via(move || machine.connect())`, and tells the guest's threads what to do.
+//! `examples/test_a_sensor.rs` in hbp's repository is a whole test.
 //!
 //! ```
-//! use hbp_core::{Action, Event, Reply};
-//! use hbp_sim::{Call, Machine};
-//!
-//! let machine = Machine::new();
-//! let double = machine.add(&[0x48, 0x8d, 0x04, 0x3f, 0xc3])?; // lea rax, [rdi+rdi]; ret
-//! assert_eq!(machine.call(Call::new(double).args([21]))?, 42);
-//!
-//! let mut monitor = machine.connect();
-//! monitor.start_monitoring()?;
-//! let job = machine.start(machine.add(&[0xcc, 0xc3])?); // int3; ret
-//! let mut event = Event::default();
-//! assert!(monitor.next_event(&mut event, None)?);
-//! (event.registers.rax, event.registers.rip) = (7, event.registers.rip + 1);
-//! let registers = Some(&event.registers);
-//! monitor.reply(event.vcpu, &Reply { action: Action::Run, view: None, registers })?;
-//! assert_eq!(job.wait()?, 7);
+//! let linux = hbp_sim::linux::Linux::boot();
+//! let machine = linux.machine().clone(); // attach the sensor to this
+//! linux.spawn("thief")?.open("/etc/shadow")?; // a breakpoint on `do_sys_openat2` hits
+//! machine.reboot(); // the sensor's streams end
 //! # Ok::<(), hbp_core::Error>(())
 //! ```
+//!
+//! The [`Machine`] runs real x86-64 code through real page tables, views and rights, on several
+//! vCPUs in a seeded order, and keeps Xen's rules. `hbp` re-exports the types that a test has to
+//! name here: `Gva`, `VcpuId`, `Capabilities`, `Error` and `Result`.
 //!
 //! # What the guest can run
 //!
@@ -33,9 +25,12 @@
 //!
 //! It is a test double, not a PC: there is no TLB, no segmentation, no timer and no device.
 
+// What is `#[doc(hidden)]` in this crate serves hbp's own crates, which pin its exact version.
+
 mod builder;
 mod counts;
 mod cpu;
+mod harness;
 mod hypervisor;
 mod job;
 mod layout;
@@ -50,8 +45,11 @@ mod state;
 pub mod windows;
 
 pub use builder::Builder;
+#[doc(hidden)]
 pub use counts::Counts;
 pub use job::{Call, Failure, Job};
 pub use machine::Machine;
+#[doc(hidden)]
 pub use page::Page;
+#[doc(hidden)]
 pub use snapshot::Snapshot;

@@ -5,17 +5,28 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use hbp_core::{Result, Transport, VcpuId};
+use hbp_core::{Gva, Result, Transport};
 
-use crate::hypervisor::{Connection, Mishap};
+use crate::hypervisor::Connection;
 use crate::job::Ending;
 use crate::state::State;
-use crate::{Builder, Call, Counts, Failure, Job, Snapshot};
+use crate::{Builder, Call, Failure, Job};
 
 /// How many instructions run before other threads get the lock.
 const SLICE: u64 = 2048;
 
 /// A model machine. Clones are handles on the same one, for any thread.
+///
+/// By itself it has no kernel, so a sensor attaches with `find_kernel(false)` and names addresses.
+///
+/// ```
+/// use hbp_sim::{Call, Machine};
+///
+/// let machine = Machine::new();
+/// let double = machine.add(&[0x48, 0x8d, 0x04, 0x3f, 0xc3])?; // lea rax, [rdi+rdi]; ret
+/// assert_eq!(machine.call(Call::new(double).args([21]))?, 42);
+/// # Ok::<(), hbp_core::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Machine(Arc<Shared>);
 
@@ -49,14 +60,19 @@ impl Machine {
         })))
     }
 
-    /// Opens a connection to this boot. Dropping it while it monitors is like killing the monitor.
-    ///
-    /// Its `next_event` runs the vCPUs; with a zero timeout, for at most 2,048 instructions.
+    /// Opens a connection to this boot, for `hbp::Attach::via`. Dropping it while it monitors is
+    /// like killing the monitor.
     pub fn connect(&self) -> Box<dyn Transport> {
         Box::new(Connection::new(self.clone()))
     }
 
-    /// Queues a call. It gets on while anything runs the vCPUs.
+    /// Puts code or data at the start of fresh kernel pages that allow everything.
+    pub fn add(&self, bytes: &[u8]) -> Result<Gva> {
+        let state = &mut *self.lock();
+        state.layout.add(&mut state.ram, bytes)
+    }
+
+    /// Queues a call. It gets on while a sensor is attached or any job is waited for.
     pub fn start(&self, call: impl Into<Call>) -> Job {
         let (call, ending) = (call.into(), Ending::default());
         let job = Job {
@@ -80,63 +96,6 @@ impl Machine {
         self.start(call).wait()
     }
 
-    /// Runs the vCPUs for up to this many instructions. Returns true if none can run any further.
-    pub fn run(&self, instructions: u64) -> bool {
-        let mut state = self.lock();
-        let stopped = (0..instructions).any(|_| !state.tick());
-        self.pass_on_news(&mut state);
-        stopped
-    }
-
-    /// Raises an interrupt. As under Xen, it waits while the vCPU is being stepped.
-    pub fn interrupt(&self, vcpu: VcpuId, vector: u8) -> Result<()> {
-        self.lock().vcpu(vcpu)?.interrupts.push_back(vector);
-        self.announce();
-        Ok(())
-    }
-
-    /// Keeps one vCPU from doing more than carry out its last reply, or lets it go on.
-    pub fn stall(&self, vcpu: VcpuId, stalled: bool) -> Result<()> {
-        self.lock().vcpu(vcpu)?.stalled = stalled;
-        self.announce();
-        Ok(())
-    }
-
-    /// Whether every job has ended and every reply has been carried out.
-    pub fn is_idle(&self) -> bool {
-        self.lock()
-            .vcpus
-            .iter()
-            .all(|vcpu| vcpu.waits_on.is_none() && !vcpu.has_work())
-    }
-
-    /// Makes one transport call fail with no effect: the next one if `after` is zero.
-    pub fn fail_call(&self, after: u64) {
-        self.schedule(after, Mishap::Fail);
-    }
-
-    /// Kills the connection that makes that call. It and all its later calls fail with no effect.
-    pub fn kill_at_call(&self, after: u64) {
-        self.schedule(after, Mishap::Kill);
-    }
-
-    /// Runs `action` on the calling thread just before that call. It may use the machine.
-    pub fn before_call(&self, after: u64, action: impl FnOnce() + Send + 'static) {
-        self.schedule(after, Mishap::Run(Box::new(action)));
-    }
-
-    /// Forgets the failures, kills and actions whose calls have not come. Returns how many.
-    pub fn cancel_mishaps(&self) -> usize {
-        let plan = std::mem::take(&mut self.lock().plan);
-        plan.len()
-    }
-
-    fn schedule(&self, after: u64, mishap: Mishap) {
-        let mut state = self.lock();
-        let number = state.counts.calls.saturating_add(after);
-        state.plan.push((number, mishap));
-    }
-
     /// Ends the guest: its jobs fail, and its connections report that it is gone.
     pub fn destroy(&self) {
         self.lock().shut_down();
@@ -151,22 +110,6 @@ impl Machine {
         let old = std::mem::replace(&mut *state, fresh);
         (state.counts, state.plan, state.misuses) = (old.counts, old.plan, old.misuses);
         self.announce();
-    }
-
-    /// How many events, calls and instructions there have been.
-    pub fn counts(&self) -> Counts {
-        self.lock().counts.clone()
-    }
-
-    /// The first hundred things that monitors did and never should, such as answering twice or
-    /// leaving a frame restricted with nobody listening.
-    pub fn misuses(&self) -> Vec<String> {
-        self.lock().misuses.clone()
-    }
-
-    /// Records the state, to compare with that of an unmonitored run.
-    pub fn snapshot(&self) -> Snapshot {
-        Snapshot::of(&self.lock())
     }
 
     pub(crate) fn lock(&self) -> Locked<'_> {

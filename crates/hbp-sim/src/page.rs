@@ -62,7 +62,7 @@ impl Page {
     }
 
     /// Its size in bytes.
-    pub const fn size(self) -> u64 {
+    pub(crate) const fn size(self) -> u64 {
         1 << (12 + 9 * self.level)
     }
 

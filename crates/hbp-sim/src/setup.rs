@@ -1,4 +1,5 @@
-//! Laying out a guest from outside. Like DMA, none of this raises an event.
+//! Laying out a guest from outside, for the model's kernels and hbp's own tests.
+//! Like DMA, none of this raises an event.
 
 use hbp_core::{AddressSpace, Gfn, Gpa, GuestMemory, Gva, Registers, Result, Root, VcpuId};
 
@@ -6,13 +7,8 @@ use crate::cpu::gate;
 use crate::layout::DIRECT_MAP;
 use crate::{Machine, Page};
 
+#[doc(hidden)]
 impl Machine {
-    /// Puts code or data at the start of fresh kernel pages that allow everything.
-    pub fn add(&self, bytes: &[u8]) -> Result<Gva> {
-        let state = &mut *self.lock();
-        state.layout.add(&mut state.ram, bytes)
-    }
-
     /// Maps fresh, consecutive frames over `address` onwards and puts `bytes` there. Returns where
     /// the first byte lies.
     pub fn load(&self, space: AddressSpace, address: Gva, bytes: &[u8], page: Page) -> Result<Gpa> {

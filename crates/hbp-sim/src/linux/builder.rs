@@ -26,6 +26,13 @@ pub enum Release {
 }
 
 /// The settings of a [`Linux`]. It starts as 6.12 with BTF, without KASLR or KPTI.
+///
+/// ```
+/// let refuse = [0xb8, 13, 0, 0, 0, 0xc3]; // mov eax, 13; ret
+/// let linux = hbp_sim::linux::Linux::builder().function("security_file_open", &refuse).boot()?;
+/// assert_eq!(linux.init().call("security_file_open", [0])?, 13);
+/// # Ok::<(), hbp_core::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct LinuxBuilder {
@@ -38,6 +45,7 @@ pub struct LinuxBuilder {
 
 impl LinuxBuilder {
     /// Whose layouts it has.
+    #[doc(hidden)]
     pub fn release(self, release: Release) -> Self {
         Self { release, ..self }
     }

@@ -27,6 +27,7 @@ const PROCESSES: [(&str, u32, &[&str]); 4] = [
 impl Linux {
     /// A guest on two vCPUs whose processes open, read and close about ten files a second. A
     /// thread drives them until the machine is [destroyed](Machine::destroy).
+    #[doc(hidden)]
     pub fn demo() -> Result<Self> {
         let machine = Machine::builder().vcpus(2).build()?;
         let linux = Self::builder()

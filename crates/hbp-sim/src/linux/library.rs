@@ -15,6 +15,17 @@ const SYMBOL_SIZE: u64 = 24;
 const FUNCTION: u32 = 0x0001_0012;
 
 /// A shared library: an ELF file with a build id and dynamic symbols. Its code starts on its second page.
+///
+/// ```
+/// use hbp_sim::Call;
+/// use hbp_sim::linux::{Library, Linux};
+///
+/// let libc = Library::new("libc.so.6", &[("getuid", &[0xb8, 7, 0, 0, 0, 0xc3])]); // mov eax, 7; ret
+/// let cat = Linux::boot().spawn("cat")?;
+/// let getuid = cat.map(&libc)? + libc.offset("getuid").unwrap();
+/// assert_eq!(cat.run(Call::new(getuid).user())?, 7);
+/// # Ok::<(), hbp_core::Error>(())
+/// ```
 #[derive(Clone, PartialEq, Eq)]
 pub struct Library {
     name: String,

@@ -2,7 +2,6 @@
 //!
 //! ```
 //! let linux = hbp_sim::linux::Linux::boot();
-//! let transport = linux.machine().connect(); // attach a sensor to this
 //! let cat = linux.spawn("cat")?;
 //! assert_eq!(cat.open("/etc/passwd")?, 3);
 //! assert_eq!(cat.call("vfs_read", [0, 0, 512, 0])?, 512);
@@ -12,7 +11,8 @@
 //!
 //! Its kernel has `do_sys_openat2`, `vfs_read`, `vfs_write`, `close_fd`, `schedule` and the functions
 //! that mark a process's life. They return a plausible value and touch nothing but their stack.
-//! A [`Thread`]'s methods wait for the guest, so a monitor has to answer on another thread.
+//! [`LinuxBuilder::function`] adds others. A [`Thread`]'s methods return once the guest has done
+//! the work, and so after a sensor's handlers have run; only [`Thread::start`] does not wait.
 
 mod btf;
 mod builder;
@@ -31,7 +31,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use hbp_core::{Error, ErrorKind, Gva, Result, VcpuId, printable};
 
-pub use self::builder::{LinuxBuilder, Release};
+pub use self::builder::LinuxBuilder;
+#[doc(hidden)]
+pub use self::builder::Release;
 use self::kernel::Kernel;
 pub use self::library::Library;
 pub use self::thread::Thread;

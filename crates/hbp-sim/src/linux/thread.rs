@@ -51,6 +51,7 @@ impl Thread {
     }
 
     /// Its address space, as its kernel mode sees it.
+    #[doc(hidden)]
     pub fn space(&self) -> Result<AddressSpace> {
         Ok(self.linux.lock().process(self.tid)?.memory.space)
     }
@@ -66,7 +67,7 @@ impl Thread {
     }
 
     /// The same as [`open`](Self::open), without waiting.
-    pub fn start_open(&self, path: &str) -> Result<Job> {
+    pub(super) fn start_open(&self, path: &str) -> Result<Job> {
         let (path, how) = (
             self.data(&[path.as_bytes(), &[0]].concat())?,
             self.data(&[0; 24])?,

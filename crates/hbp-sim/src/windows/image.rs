@@ -48,7 +48,7 @@ pub struct Image {
     pub(super) name: String,
     pub(super) items: Vec<Item>,
     forwards: Vec<(String, String)>,
-    time_stamp: u32,
+    pub(super) time_stamp: u32,
 }
 
 /// An image laid out.
@@ -83,14 +83,10 @@ impl Image {
     }
 
     /// Exports a name that stands for another module's, written `MODULE.name`.
+    #[doc(hidden)]
     pub fn forward(mut self, name: &str, to: &str) -> Self {
         self.forwards.push((name.to_owned(), to.to_owned()));
         self
-    }
-
-    /// Sets the time of linking, which makes it another build.
-    pub fn time_stamp(self, time_stamp: u32) -> Self {
-        Self { time_stamp, ..self }
     }
 
     /// The PE file.

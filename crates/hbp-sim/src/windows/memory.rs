@@ -23,11 +23,6 @@ pub struct Module {
 }
 
 impl Module {
-    /// Where its first byte is mapped.
-    pub fn base(&self) -> Gva {
-        self.base
-    }
-
     /// The address of one of its symbols.
     pub fn symbol(&self, name: &str) -> Result<Gva> {
         let found = self.symbols.iter().find(|(known, _)| known == name);

@@ -84,6 +84,7 @@ impl Thread {
     }
 
     /// Its process's address space, as kernel mode has it.
+    #[doc(hidden)]
     pub fn space(&self) -> AddressSpace {
         self.process.space
     }
@@ -105,7 +106,7 @@ impl Thread {
 }
 
 impl Windows {
-    /// Builds a machine, with four levels of paging, and boots it as far as the System process.
+    /// Builds a machine and boots it as far as the System process.
     pub fn boot(builder: Builder) -> Result<Self> {
         let (vcpus, image) = (builder.vcpus, code::kernel());
         let linked = image.link();
@@ -143,7 +144,7 @@ impl Windows {
         &self.machine
     }
 
-    /// The kernel's profile, as the text of a Volatility 3 ISF file.
+    /// The kernel's profile, as the text of a Volatility 3 ISF file, for `hbp::Profile::from_bytes`.
     pub fn profile(&self) -> String {
         layout::isf(&self.kernel.symbols)
     }
@@ -209,6 +210,7 @@ impl Windows {
     }
 
     /// Has the kernel take a page out of a working set. It stays in RAM, behind a transition entry.
+    #[doc(hidden)]
     pub fn trim(&self, thread: &Thread, address: Gva) -> Result<()> {
         let frame = self.machine.translate(thread.space(), address)?;
         let entry = self.machine.entry(thread.space(), address, Page::DATA)?;

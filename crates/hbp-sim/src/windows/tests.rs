@@ -293,7 +293,9 @@ fn a_file_is_located_only_if_it_is_the_build_that_is_mapped() -> Result<()> {
     assert_eq!(find(&image)?, None);
     let library = bench.windows.load_library(&bench.notepad, &image)?;
     assert_eq!(find(&image)?, Some(library.symbol("Work")?));
-    let (_, text) = failure(find(&image.time_stamp(0xbeef)));
+    let mut rebuilt = image;
+    rebuilt.time_stamp = 0xbeef;
+    let (_, text) = failure(find(&rebuilt));
     assert!(
         text.contains("build 0000beef") && text.contains("build, 00000001"),
         "{text}"
