@@ -1,8 +1,7 @@
 //! Choosing what kind of machine to build.
 
-use hbp_core::{Capabilities, Error, ErrorKind, PAGE_SIZE, Result, printable};
-
-use crate::Machine;
+use crate::{Machine, PAGE, invalid};
+use hbp_core::{Capabilities, Result, printable};
 
 const MIB: u64 = 1 << 20;
 
@@ -81,8 +80,7 @@ impl Builder {
 
     /// Builds the machine, with every vCPU idle.
     pub fn build(self) -> Result<Machine> {
-        let refuse =
-            |cause: String, cure| Err(Error::new(ErrorKind::InvalidInput, cause).cure(cure));
+        let refuse = |cause: String, cure| Err(invalid(cause).cure(cure));
         if !(1..=64).contains(&self.vcpus) {
             return refuse(
                 format!("a model machine cannot have {} vCPUs", self.vcpus),
@@ -102,6 +100,6 @@ impl Builder {
     }
 
     pub(crate) fn frames(&self) -> u64 {
-        self.memory / PAGE_SIZE as u64
+        self.memory / PAGE
     }
 }

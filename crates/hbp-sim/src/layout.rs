@@ -1,15 +1,12 @@
 //! What every guest starts with: a direct map, stacks, an empty IDT and the code that calls jobs.
 
 use hbp_core::{
-    AddressSpace, Error, ErrorKind, Gfn, Gpa, GuestMemory, Gva, PAGE_SIZE, Registers, Result, Root,
-    VcpuId,
+    AddressSpace, Gfn, Gpa, GuestMemory, Gva, PAGE_SIZE, Registers, Result, Root, VcpuId,
 };
 
-use crate::Builder;
 use crate::page::{ACCESSED, FRAME_BITS, LARGE, PRESENT, Page, USER, WRITABLE, is_canonical, slot};
 use crate::ram::Ram;
-
-const PAGE: u64 = PAGE_SIZE as u64;
+use crate::{Builder, PAGE, invalid};
 
 pub(crate) const DIRECT_MAP: Gva = Gva(0xffff_8880_0000_0000);
 const IDT: Gva = Gva(0xffff_fe00_0000_0000);
@@ -245,8 +242,4 @@ impl Layout {
         self.next_added = at + (bytes.len().max(1) as u64).next_multiple_of(PAGE) + PAGE;
         Ok(at)
     }
-}
-
-fn invalid(cause: String) -> Error {
-    Error::new(ErrorKind::InvalidInput, cause)
 }

@@ -28,6 +28,7 @@
 // What is `#[doc(hidden)]` in this crate serves hbp's own crates, which pin its exact version.
 
 mod builder;
+mod bytes;
 mod counts;
 mod cpu;
 mod harness;
@@ -53,3 +54,12 @@ pub use machine::Machine;
 pub use page::Page;
 #[doc(hidden)]
 pub use snapshot::Snapshot;
+
+use hbp_core::{Error, ErrorKind, PAGE_SIZE};
+
+const PAGE: u64 = PAGE_SIZE as u64;
+
+/// The test asked for something impossible.
+fn invalid(cause: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidInput, cause)
+}

@@ -1,8 +1,9 @@
 //! Writes the kernel's types as BTF.
 
+use super::Release;
 use super::image::FUNCTIONS;
 use super::structures::{ALL, MM, OLD_MM, PG_UPTODATE, Structure};
-use super::{Release, append, words};
+use crate::bytes::{append, words};
 
 const INT: u32 = 1;
 const POINTER: u32 = 2;

@@ -4,9 +4,9 @@ use std::sync::{Arc, Mutex};
 
 use hbp_core::{Result, printable};
 
+use super::Linux;
 use super::kernel::Kernel;
-use super::{Linux, invalid};
-use crate::Machine;
+use crate::{Machine, invalid};
 
 const NAME_LIMIT: usize = 100;
 

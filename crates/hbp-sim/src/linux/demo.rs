@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use hbp_core::{Result, VcpuId};
 
-use super::{Linux, Thread, quads};
+use super::thread::AT_FDCWD;
+use super::{Linux, Thread};
+use crate::bytes::quads;
 use crate::{Call, Failure, Job, Machine};
 
 const PAUSE: Duration = Duration::from_millis(100);
@@ -13,7 +15,6 @@ const RETURN_3: &[u8] = &[0xb8, 3, 0, 0, 0, 0xc3];
 const RETURN_0: &[u8] = &[0xb8, 0, 0, 0, 0, 0xc3];
 const OPENAT: u64 = 257;
 const CLOSE: u64 = 3;
-const AT_FDCWD: u64 = -100_i64 as u64;
 
 /// Each process's name, user and files.
 #[rustfmt::skip]

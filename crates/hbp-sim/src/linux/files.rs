@@ -2,12 +2,13 @@
 
 use hbp_core::{Gpa, Gva, Result};
 
-use super::kernel::{Kernel, Memory, PAGE};
+use super::kernel::{Kernel, Memory};
 use super::structures::{
     AREA, DENTRY, FILE, MAPLE_TREE, MAPPING, MM, OLD_MM, PAGE as PAGE_STRUCT, PG_UPTODATE, XA_NODE,
 };
-use super::{Library, Release, invalid, quads};
-use crate::Page;
+use super::{Library, Release};
+use crate::bytes::quads;
+use crate::{PAGE, Page, invalid};
 
 const VMEMMAP: Gva = Gva(0xffff_ea00_0000_0000);
 const LIBRARIES: Gva = Gva(0x7f00_0000_0000);

@@ -4,12 +4,12 @@ use hbp_core::{Gva, PAGE_SIZE, Result};
 
 use super::kallsyms::{self, Symbol};
 use super::structures::TASK;
-use super::{LinuxBuilder, Release, append, btf, quads};
-use crate::{Machine, Page};
+use super::{LinuxBuilder, Release, btf};
+use crate::bytes::{append, quads};
+use crate::{Machine, PAGE, Page};
 
 const LINK_ADDRESS: u64 = 0xffff_ffff_8100_0000;
 const KASLR_SLIDE: u64 = 0x1b40_0000;
-const PAGE: u64 = PAGE_SIZE as u64;
 /// Where the current task lies in a CPU's own data.
 pub(super) const CURRENT_TASK: u64 = 0x40;
 const SYSTEM_RUNNING: u64 = 3;

@@ -1,6 +1,7 @@
 //! Writes the kernel's symbols as kallsyms.
 
-use super::{Release, append, words};
+use super::Release;
+use crate::bytes::{append, words};
 
 /// What the first tokens stand for. A printable character stands for itself.
 const PHRASES: [&str; 6] = ["_text_", "sys_", "task", "__", "start", "vfs_"];

@@ -3,14 +3,13 @@
 use hbp_core::{AddressSpace, Gfn, Gpa, Gva, PAGE_SIZE, Result, Root, VcpuId};
 use rustc_hash::FxHashMap;
 
+use super::LinuxBuilder;
 use super::files::{Area, CachedFile};
 use super::image::{CURRENT_TASK, Image};
 use super::structures::{MM, Structure};
 use super::tasks::{Process, Task};
-use super::{LinuxBuilder, invalid};
-use crate::{Machine, Page};
+use crate::{Machine, PAGE, Page, invalid};
 
-pub(super) const PAGE: u64 = PAGE_SIZE as u64;
 /// Where every process finds the data that tests pass to it.
 const USER_DATA: Gva = Gva(0x5555_5540_0000);
 const USER_DATA_PAGES: u64 = 64;

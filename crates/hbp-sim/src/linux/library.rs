@@ -6,7 +6,7 @@ use std::hash::BuildHasher;
 use hbp_core::PAGE_SIZE;
 use rustc_hash::FxBuildHasher;
 
-use super::{append, quads, words};
+use crate::bytes::{append, quads, words};
 
 /// The file header and three program headers.
 const HEADERS_SIZE: usize = 64 + 3 * 56;

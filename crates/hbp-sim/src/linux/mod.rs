@@ -97,23 +97,3 @@ impl fmt::Debug for Linux {
         f.debug_struct("Linux").finish_non_exhaustive()
     }
 }
-
-fn invalid(cause: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidInput, cause)
-}
-
-/// Appends `bytes` at the next multiple of `alignment`, and returns where that is.
-fn append(to: &mut Vec<u8>, alignment: usize, bytes: &[u8]) -> u64 {
-    let at = to.len().next_multiple_of(alignment);
-    to.resize(at, 0);
-    to.extend_from_slice(bytes);
-    at as u64
-}
-
-fn words(values: impl IntoIterator<Item = u32>) -> Vec<u8> {
-    values.into_iter().flat_map(u32::to_le_bytes).collect()
-}
-
-fn quads(values: impl IntoIterator<Item = u64>) -> Vec<u8> {
-    values.into_iter().flat_map(u64::to_le_bytes).collect()
-}

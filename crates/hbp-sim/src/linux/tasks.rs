@@ -2,9 +2,9 @@
 
 use hbp_core::{Gva, Result};
 
-use super::invalid;
 use super::kernel::{Kernel, Memory};
 use super::structures::{CRED, SIGNAL, TASK};
+use crate::invalid;
 
 pub(super) const INIT: u32 = 1;
 pub(super) const STACK_SIZE: u64 = 16 << 10;

@@ -5,10 +5,10 @@ use hbp_core::{AddressSpace, Gva, Result, VcpuId};
 use super::kernel::Kernel;
 use super::structures::BINPRM;
 use super::tasks::STACK_SIZE;
-use super::{Library, Linux, invalid};
-use crate::{Call, Job};
+use super::{Library, Linux};
+use crate::{Call, Job, invalid};
 
-const AT_FDCWD: u64 = -100_i64 as u64;
+pub(super) const AT_FDCWD: u64 = -100_i64 as u64;
 /// Room at the top of a kernel stack for the arguments that registers do not carry.
 const ARGUMENT_ROOM: u64 = 1024;
 

@@ -2,6 +2,8 @@
 
 use hbp_core::PAGE_SIZE;
 
+use crate::bytes::{append, words};
+
 /// Each section's name and flags, as in ntoskrnl.exe.
 const SECTIONS: [(&str, u32); 5] = [
     (".text", 0x6800_0020),
@@ -116,7 +118,7 @@ impl Image {
         ];
         sections.extend(out.end_section(TABLES, start));
         for (index, range) in directories {
-            out.set(DIRECTORIES + index * 8, &words(&range));
+            out.set(DIRECTORIES + index * 8, &words(range));
         }
         self.write_headers(&mut out, &sections);
         let symbols = placed
@@ -143,11 +145,11 @@ impl Image {
         let count = exports.len() as u32;
         let ordinals: Vec<_> = (0..count as u16).flat_map(u16::to_le_bytes).collect();
         let [addresses, names, ordinals] =
-            [words(&addresses), words(&names), ordinals].map(|table| out.append(&table));
+            [words(addresses), words(names), ordinals].map(|table| out.append(&table));
         let directory = [
             0, 0, 0, own_name, 1, count, count, addresses, names, ordinals,
         ];
-        out.set(start as usize, &words(&directory));
+        out.set(start as usize, &words(directory));
         [start, out.0.len() as u32 - start]
     }
 
@@ -162,44 +164,37 @@ impl Image {
         let optional = (SECTION_HEADERS - OPTIONAL_HEADER) as u32 | EXECUTABLE_64 << 16;
         out.set(
             FILE_HEADER,
-            &words(&[machine, self.time_stamp, 0, 0, optional, PE32_PLUS]),
+            &words([machine, self.time_stamp, 0, 0, optional, PE32_PLUS]),
         );
         out.set(
             OPTIONAL_HEADER + 32,
-            &words(&[page, page, 0, 0, 0, 0, size, page]),
+            &words([page, page, 0, 0, 0, 0, size, page]),
         );
-        out.set(DIRECTORIES - 4, &words(&[16]));
+        out.set(DIRECTORIES - 4, &words([16]));
         out.set(SECTION_HEADERS, &sections.concat());
     }
 }
 
 fn write_exceptions(out: &mut Writer, placed: &[(&Item, u32)]) -> [u32; 2] {
     let functions = placed.iter().filter(|(item, _)| item.is_function);
-    let entry = |(item, at): &(&Item, u32)| words(&[*at, at + item.bytes.len() as u32, 0]);
+    let entry = |(item, at): &(&Item, u32)| words([*at, at + item.bytes.len() as u32, 0]);
     let table: Vec<_> = functions.flat_map(entry).collect();
     [out.append(&table), table.len() as u32]
 }
 
 fn write_debug(out: &mut Writer) -> [u32; 2] {
     const CODEVIEW: u32 = 2;
-    let record = [&b"RSDS"[..], STORED_GUID, &words(&[1]), b"ntkrnlmp.pdb\0"].concat();
+    let record = [&b"RSDS"[..], STORED_GUID, &words([1]), b"ntkrnlmp.pdb\0"].concat();
     let at = out.append(&record);
-    let entry = words(&[0, 0, 0, CODEVIEW, record.len() as u32, at, at]);
+    let entry = words([0, 0, 0, CODEVIEW, record.len() as u32, at, at]);
     [out.append(&entry), entry.len() as u32]
-}
-
-fn words(words: &[u32]) -> Vec<u8> {
-    words.iter().flat_map(|word| word.to_le_bytes()).collect()
 }
 
 struct Writer(Vec<u8>);
 
 impl Writer {
     fn append(&mut self, bytes: &[u8]) -> u32 {
-        let at = self.0.len().next_multiple_of(4);
-        self.0.resize(at, 0);
-        self.0.extend_from_slice(bytes);
-        at as u32
+        append(&mut self.0, 4, bytes) as u32
     }
 
     fn text(&mut self, text: &str) -> u32 {
@@ -216,7 +211,7 @@ impl Writer {
         self.0.resize(self.0.len().next_multiple_of(PAGE_SIZE), 0);
         let (padded, start) = ((self.0.len() - start) as u32, start as u32);
         let mut header = format!("{name:\0<8}").into_bytes();
-        header.extend(words(&[used, start, padded, start, 0, 0, 0, flags]));
+        header.extend(words([used, start, padded, start, 0, 0, 0, flags]));
         (used > 0).then_some(header)
     }
 }

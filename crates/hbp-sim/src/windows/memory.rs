@@ -6,9 +6,8 @@ use super::code::INVALID_BIT;
 use super::image::{Image, Linked};
 use super::layout::*;
 use super::{Process, Windows};
-use crate::Page;
+use crate::{PAGE, Page, invalid};
 
-const PAGE: u64 = PAGE_SIZE as u64;
 const TRANSITION: u64 = 1 << 11;
 const POOL: Gva = Gva(0xffff_c000_0000_0000);
 const DRIVERS: Gva = Gva(0xffff_f800_4000_0000);
@@ -233,11 +232,7 @@ impl Windows {
 /// The first word of a `UNICODE_STRING`, and its text.
 pub(super) fn counted(text: &str) -> Result<(u64, Vec<u8>)> {
     let units: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let length = u16::try_from(units.len()).map_err(|_| {
-        Error::new(
-            ErrorKind::InvalidInput,
-            "a UNICODE_STRING holds 32,767 characters at most",
-        )
-    })?;
+    let length = u16::try_from(units.len())
+        .map_err(|_| invalid("a UNICODE_STRING holds 32,767 characters at most"))?;
     Ok((u64::from(length) * 0x1_0001, units))
 }

@@ -27,9 +27,9 @@ mod tests;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use hbp_core::{AddressSpace, Error, ErrorKind, Gva, Result, Root, VcpuId};
+use hbp_core::{AddressSpace, Error, Gva, Result, Root, VcpuId};
 
-use crate::{Builder, Call, Machine, Page};
+use crate::{Builder, Call, Machine, Page, invalid};
 pub use image::Image;
 use layout::{KPCR_CURRENT_THREAD, KPCR_SELF, KPCR_SHADOW, KPCR_SIZE};
 use memory::Allocations;
@@ -168,7 +168,7 @@ impl Windows {
     pub fn call(&self, thread: &Thread, function: Gva, arguments: &[u64]) -> Result<u64> {
         if arguments.len() > code::ARGUMENT_LIMIT {
             let cause = format!("a call takes {} arguments at most", code::ARGUMENT_LIMIT);
-            return Err(Error::new(ErrorKind::InvalidInput, cause));
+            return Err(invalid(cause));
         }
         let (stack, start) = if function.is_kernel() {
             (thread.kernel_stack_top, Gva(0))
@@ -226,9 +226,5 @@ impl Windows {
 }
 
 fn no_user_mode() -> Error {
-    Error::new(
-        ErrorKind::InvalidInput,
-        "the System process has no user mode",
-    )
-    .cure("spawn a process")
+    invalid("the System process has no user mode").cure("spawn a process")
 }
