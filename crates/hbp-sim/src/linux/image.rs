@@ -6,7 +6,7 @@ use super::kallsyms::{self, Symbol};
 use super::structures::TASK;
 use super::{LinuxBuilder, Release, btf};
 use crate::bytes::{append, quads};
-use crate::{Machine, PAGE, Page};
+use crate::{Machine, PAGE, Page, invalid};
 
 const LINK_ADDRESS: u64 = 0xffff_ffff_8100_0000;
 const KASLR_SLIDE: u64 = 0x1b40_0000;
@@ -92,6 +92,7 @@ impl Image {
         let data_start = (constants.end() + room as u64 + 2 * PAGE).next_multiple_of(2 * PAGE);
         image.mark("__end_rodata", 'D', data_start);
         let data = image.data(settings, data_start, vcpus);
+        image.check_names(settings)?;
 
         image.symbols.sort_by_key(|symbol| symbol.address);
         let place = constants.end().next_multiple_of(8);
@@ -140,6 +141,17 @@ impl Image {
     pub(super) fn known(&self, name: &str) -> Gva {
         self.symbol(name)
             .expect("the model defines the symbols that it uses")
+    }
+
+    /// A function that took a variable's name would be written to in its place.
+    fn check_names(&self, settings: &LinuxBuilder) -> Result<()> {
+        for (name, _) in &settings.functions {
+            if self.symbols.iter().filter(|it| it.name == *name).count() > 1 {
+                let cause = format!("the model's kernel needs the symbol `{name}` for itself");
+                return Err(invalid(cause).cure("give the function another name"));
+            }
+        }
+        Ok(())
     }
 
     fn text(&mut self, settings: &LinuxBuilder) -> Section {

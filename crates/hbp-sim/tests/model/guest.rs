@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use hbp_core::{ErrorKind, Gpa, Gva, VcpuId};
+use hbp_sim::linux::Linux;
 use hbp_sim::{Call, Failure, Machine, Page};
 
 use crate::rig::{COPY, COUNT, FIRST, FOREVER, SEVEN, USER, word};
@@ -301,6 +302,10 @@ fn impossible_requests_say_what_would_work() {
     for error in [
         Machine::builder().vcpus(0).build().unwrap_err(),
         Machine::builder().memory(u64::MAX).build().unwrap_err(),
+        Linux::builder()
+            .function("init_task", SEVEN)
+            .boot()
+            .unwrap_err(),
         machine.allocate(u64::MAX).unwrap_err(),
         machine
             .map(space, USER + 1, Gpa(0), Page::CODE)
