@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use hbp_core::{Result, VcpuId};
 
-use super::{Linux, Thread, quads};
+use super::thread::AT_FDCWD;
+use super::{Linux, Thread};
+use crate::bytes::quads;
 use crate::{Call, Failure, Job, Machine};
 
 const PAUSE: Duration = Duration::from_millis(100);
@@ -13,7 +15,6 @@ const RETURN_3: &[u8] = &[0xb8, 3, 0, 0, 0, 0xc3];
 const RETURN_0: &[u8] = &[0xb8, 0, 0, 0, 0, 0xc3];
 const OPENAT: u64 = 257;
 const CLOSE: u64 = 3;
-const AT_FDCWD: u64 = -100_i64 as u64;
 
 /// Each process's name, user and files.
 #[rustfmt::skip]
@@ -27,6 +28,7 @@ const PROCESSES: [(&str, u32, &[&str]); 4] = [
 impl Linux {
     /// A guest on two vCPUs whose processes open, read and close about ten files a second. A
     /// thread drives them until the machine is [destroyed](Machine::destroy).
+    #[doc(hidden)]
     pub fn demo() -> Result<Self> {
         let machine = Machine::builder().vcpus(2).build()?;
         let linux = Self::builder()

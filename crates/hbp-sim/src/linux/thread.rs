@@ -5,10 +5,10 @@ use hbp_core::{AddressSpace, Gva, Result, VcpuId};
 use super::kernel::Kernel;
 use super::structures::BINPRM;
 use super::tasks::STACK_SIZE;
-use super::{Library, Linux, invalid};
-use crate::{Call, Job};
+use super::{Library, Linux};
+use crate::{Call, Job, invalid};
 
-const AT_FDCWD: u64 = -100_i64 as u64;
+pub(super) const AT_FDCWD: u64 = -100_i64 as u64;
 /// Room at the top of a kernel stack for the arguments that registers do not carry.
 const ARGUMENT_ROOM: u64 = 1024;
 
@@ -51,6 +51,7 @@ impl Thread {
     }
 
     /// Its address space, as its kernel mode sees it.
+    #[doc(hidden)]
     pub fn space(&self) -> Result<AddressSpace> {
         Ok(self.linux.lock().process(self.tid)?.memory.space)
     }
@@ -66,7 +67,7 @@ impl Thread {
     }
 
     /// The same as [`open`](Self::open), without waiting.
-    pub fn start_open(&self, path: &str) -> Result<Job> {
+    pub(super) fn start_open(&self, path: &str) -> Result<Job> {
         let (path, how) = (
             self.data(&[path.as_bytes(), &[0]].concat())?,
             self.data(&[0; 24])?,

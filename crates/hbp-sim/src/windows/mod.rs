@@ -27,9 +27,9 @@ mod tests;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use hbp_core::{AddressSpace, Error, ErrorKind, Gva, Result, Root, VcpuId};
+use hbp_core::{AddressSpace, Error, Gva, Result, Root, VcpuId};
 
-use crate::{Builder, Call, Machine, Page};
+use crate::{Builder, Call, Machine, Page, invalid};
 pub use image::Image;
 use layout::{KPCR_CURRENT_THREAD, KPCR_SELF, KPCR_SHADOW, KPCR_SIZE};
 use memory::Allocations;
@@ -84,6 +84,7 @@ impl Thread {
     }
 
     /// Its process's address space, as kernel mode has it.
+    #[doc(hidden)]
     pub fn space(&self) -> AddressSpace {
         self.process.space
     }
@@ -105,7 +106,7 @@ impl Thread {
 }
 
 impl Windows {
-    /// Builds a machine, with four levels of paging, and boots it as far as the System process.
+    /// Builds a machine and boots it as far as the System process.
     pub fn boot(builder: Builder) -> Result<Self> {
         let (vcpus, image) = (builder.vcpus, code::kernel());
         let linked = image.link();
@@ -143,7 +144,7 @@ impl Windows {
         &self.machine
     }
 
-    /// The kernel's profile, as the text of a Volatility 3 ISF file.
+    /// The kernel's profile, as the text of a Volatility 3 ISF file, for `hbp::Profile::from_bytes`.
     pub fn profile(&self) -> String {
         layout::isf(&self.kernel.symbols)
     }
@@ -167,7 +168,7 @@ impl Windows {
     pub fn call(&self, thread: &Thread, function: Gva, arguments: &[u64]) -> Result<u64> {
         if arguments.len() > code::ARGUMENT_LIMIT {
             let cause = format!("a call takes {} arguments at most", code::ARGUMENT_LIMIT);
-            return Err(Error::new(ErrorKind::InvalidInput, cause));
+            return Err(invalid(cause));
         }
         let (stack, start) = if function.is_kernel() {
             (thread.kernel_stack_top, Gva(0))
@@ -209,6 +210,7 @@ impl Windows {
     }
 
     /// Has the kernel take a page out of a working set. It stays in RAM, behind a transition entry.
+    #[doc(hidden)]
     pub fn trim(&self, thread: &Thread, address: Gva) -> Result<()> {
         let frame = self.machine.translate(thread.space(), address)?;
         let entry = self.machine.entry(thread.space(), address, Page::DATA)?;
@@ -224,9 +226,5 @@ impl Windows {
 }
 
 fn no_user_mode() -> Error {
-    Error::new(
-        ErrorKind::InvalidInput,
-        "the System process has no user mode",
-    )
-    .cure("spawn a process")
+    invalid("the System process has no user mode").cure("spawn a process")
 }
