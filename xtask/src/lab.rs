@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, FromArgMatches};
 use hbp_lab::host::progress;
 use hbp_lab::mailbox::{Job, Letter};
 use hbp_lab::{Config, paths};
@@ -22,7 +23,7 @@ const SHELL_LIMIT: u64 = 4 * 3600;
 /// As `timeout` has it.
 const TIMED_OUT: u8 = 124;
 
-#[derive(clap::Args)]
+#[derive(Args)]
 pub(crate) struct Lab {
     /// The Xen release: 4.17 comes with Linux 6.1, and 4.20 with 6.12
     #[arg(long, default_value = "4.20", value_parser = ["4.17", "4.20"])]
@@ -85,6 +86,13 @@ pub(crate) struct Lab {
 }
 
 impl Lab {
+    /// As if `words` followed `cargo xtask lab`. Of an option that is repeated, the last counts.
+    pub(crate) fn from_words(words: impl IntoIterator<Item = String>) -> Result<Self> {
+        let command = Self::augment_args(clap::Command::new("cargo xtask lab"));
+        let command = command.no_binary_name(true).args_override_self(true);
+        Ok(Self::from_arg_matches(&command.get_matches_from(words))?)
+    }
+
     pub(crate) fn run(self) -> Result<ExitCode> {
         if let Some(name) = &self.stop {
             progress(if machine::stop(name)? {

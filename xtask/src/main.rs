@@ -7,6 +7,7 @@ mod boots;
 mod cargo;
 mod files;
 mod image;
+mod install;
 mod keeper;
 mod lab;
 mod machine;
@@ -35,6 +36,8 @@ enum Task {
     Xen(xen::Xen),
     /// Fetch and build all that the tests' labs are made of, without booting one
     Prepare,
+    /// Install the last commit from its packages and from git, and run it on sim: and in the lab
+    InstallCheck(install::InstallCheck),
     /// Rewrite hbp-xen's bindings from the installed headers
     Bindings,
     #[command(hide = true)]
@@ -49,6 +52,7 @@ fn main() -> ExitCode {
         Task::Lab(lab) => lab.run(),
         Task::Xen(xen) => xen.run(),
         Task::Prepare => test::prepare().map(|()| ExitCode::SUCCESS),
+        Task::InstallCheck(check) => check.run(),
         Task::Bindings => bindings::generate().map(|()| ExitCode::SUCCESS),
         Task::Keeper(keeper) => keeper.run().map(|()| ExitCode::SUCCESS),
     };
