@@ -1,10 +1,10 @@
 //! `cargo xtask bindings`, and the check of its output. Both go through `hbp-xen-check`, so that
 //! the other tasks need neither bindgen nor Xen's headers.
 
-use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use hbp_lab::host::workspace;
 
 const OUTPUT: &str = "crates/hbp-xen/src/sys/bindings.rs";
 const NEEDS: &str = "it needs Xen's headers and libclang: apt-get install libxen-dev libclang-dev";
@@ -29,15 +29,6 @@ pub(crate) fn check() -> Result<()> {
 }
 
 fn cargo(action: &str) -> Command {
-    let mut command = Command::new(env!("CARGO"));
-    command.current_dir(workspace()).args([
-        action,
-        "--package=hbp-xen-check",
-        "--features=headers",
-    ]);
-    command
-}
-
-fn workspace() -> &'static Path {
-    Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
+    let arguments = [action, "--package=hbp-xen-check", "--features=headers"];
+    crate::cargo::tool().args(arguments).into_command()
 }

@@ -12,6 +12,8 @@ use crate::files::Files;
 
 /// Packages whose programs run in guests. All others run in dom0.
 const GUEST_PACKAGES: [&str; 2] = ["hbp-lab-guest", "hbp-workload"];
+/// Packages whose programs and examples every lab gets, unless `--no-hbp` says otherwise.
+const OWN_PACKAGES: [&str; 5] = ["hbp", "hbp-cli", "hbp-bare", "hbp-bench", "hbp-workload"];
 const AGENT: &str = "lab-agent";
 
 /// An executable that Cargo has built.
@@ -84,14 +86,9 @@ impl Selection {
     pub(crate) fn build_programs(&self) -> Result<Vec<Artifact>> {
         // The release profile would strip the symbols that tests set breakpoints on.
         let mut built = cargo(&["build", "-p", "hbp-lab", "-p", "hbp-lab-guest", "--bins"])?;
-        let standard = ["hbp", "hbp-cli", "hbp-bare", "hbp-bench", "hbp-workload"].into_iter();
-        let present =
-            standard.filter(|name| !self.no_hbp && workspace().join("crates").join(name).exists());
-        let packages = Vec::from_iter(
-            present
-                .chain(self.package.iter().map(String::as_str))
-                .flat_map(|p| ["-p", p]),
-        );
+        let own = OWN_PACKAGES.into_iter().filter(|_| !self.no_hbp);
+        let names = own.chain(self.package.iter().map(String::as_str));
+        let packages = Vec::from_iter(names.flat_map(|name| ["-p", name]));
         if !packages.is_empty() {
             built.extend(cargo(
                 &[

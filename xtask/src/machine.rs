@@ -202,11 +202,9 @@ impl Machine {
         } else {
             serial
         };
-        let lines = Vec::from_iter(text.lines().map(|line| line.replace(char::is_control, "")));
-        format!(
-            "The serial log ends with:\n  {}",
-            lines[lines.len().saturating_sub(40)..].join("\n  ")
-        )
+        let lines = hbp_lab::last_lines(&text, 40).into_iter();
+        let lines = Vec::from_iter(lines.map(|line| line.replace(char::is_control, "")));
+        format!("The serial log ends with:\n  {}", lines.join("\n  "))
     }
 }
 

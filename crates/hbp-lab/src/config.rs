@@ -1,7 +1,7 @@
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
-use crate::{must, paths};
+use crate::{NOT_THE_LAB, must, paths};
 
 /// How a lab was booted.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,6 +53,6 @@ impl Config {
 /// The configuration of the lab that this process runs in.
 #[track_caller]
 pub fn config() -> Config {
-    let json = std::fs::read(paths::CONFIG).context("this is not the lab: run `cargo xtask test`");
+    let json = std::fs::read(paths::CONFIG).context(NOT_THE_LAB);
     must(json.and_then(|json| Ok(serde_json::from_slice(&json)?)))
 }

@@ -4,7 +4,7 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{Config, Output, Process, config, must, paths, run, xl};
+use crate::{Config, Output, Process, config, last_lines, must, paths, run, xl};
 
 const BOOT_DEADLINE: Duration = Duration::from_secs(90);
 
@@ -34,7 +34,6 @@ impl Guest {
         GuestBuilder {
             name: name.into(),
             config: config(),
-            kernel_args: String::new(),
             overrides: BTreeMap::new(),
         }
     }
@@ -109,13 +108,7 @@ impl Guest {
         let old = self.id();
         xl(&format!("reboot {}", self.name));
         must(self.boot_until(|_| self.try_id().is_ok_and(|id| id != old)));
-        self.wait_until_up();
-    }
-
-    /// Waits until it exists and runs commands.
-    #[track_caller]
-    pub fn wait_until_up(&self) {
-        must(self.try_wait_until_up());
+        must(self.wait_until_up());
     }
 
     /// Destroys it, if it exists. The next test gets a new default guest.
@@ -123,7 +116,7 @@ impl Guest {
         run(&format!("xl destroy {}", self.name));
     }
 
-    fn try_wait_until_up(&self) -> Result<()> {
+    fn wait_until_up(&self) -> Result<()> {
         self.boot_until(|left| self.responds_within(left))
     }
 
@@ -142,11 +135,10 @@ impl Guest {
 
     fn console_tail(&self) -> String {
         let console = self.console();
-        let lines: Vec<_> = console.lines().collect();
         format!(
             "the console of {} ends with {:#?}",
             self.name,
-            &lines[lines.len().saturating_sub(40)..]
+            last_lines(&console, 40)
         )
     }
 }
@@ -164,7 +156,6 @@ impl Drop for Guest {
 pub struct GuestBuilder {
     name: String,
     config: Config,
-    kernel_args: String,
     overrides: BTreeMap<String, Option<String>>,
 }
 
@@ -173,18 +164,6 @@ impl GuestBuilder {
     pub fn vcpus(mut self, vcpus: u32) -> Self {
         self.config.vcpus = vcpus;
         self
-    }
-
-    /// Turns page-table isolation on or off. The guest has no KASLR.
-    pub fn kpti(mut self, kpti: bool) -> Self {
-        self.config.kpti = kpti;
-        self.without_kaslr()
-    }
-
-    /// Appends to the kernel's command line. The guest has no KASLR.
-    pub fn kernel_args(mut self, args: &str) -> Self {
-        self.kernel_args = args.into();
-        self.without_kaslr()
     }
 
     /// Boots the kernel directly even in a KASLR lab, which is much faster.
@@ -218,7 +197,7 @@ impl GuestBuilder {
     pub fn create(self) -> Guest {
         let guest = self.create_paused();
         xl(&format!("unpause {}", guest.name));
-        guest.wait_until_up();
+        must(guest.wait_until_up());
         guest
     }
 
@@ -236,7 +215,7 @@ impl GuestBuilder {
     pub fn try_create_lasting(self) -> Result<Guest> {
         self.xl_create("")?;
         let guest = Guest::named(&self.name);
-        guest.try_wait_until_up()?;
+        guest.wait_until_up()?;
         Ok(guest)
     }
 
@@ -264,10 +243,7 @@ impl GuestBuilder {
             lines.extend([
                 ("kernel", format!("'{}'", paths::GUEST_KERNEL)),
                 ("ramdisk", format!("'{}'", paths::GUEST_INITRD)),
-                (
-                    "cmdline",
-                    format!("'{} {}'", self.config.kernel_args(), self.kernel_args),
-                ),
+                ("cmdline", format!("'{}'", self.config.kernel_args())),
             ]);
         }
         lines.retain(|(key, _)| !self.overrides.contains_key(*key));

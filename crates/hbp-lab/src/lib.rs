@@ -14,8 +14,10 @@ use std::path::{Path, PathBuf};
 
 pub use config::{Config, config};
 pub use guest::{Guest, GuestBuilder, guest};
-pub use process::{DEADLINE, Output, Process};
+pub use process::{Output, Process};
 pub use rustix::process::Signal;
+
+const NOT_THE_LAB: &str = "this is not the lab: run `cargo xtask test`";
 
 /// Where things are in dom0.
 pub mod paths {
@@ -61,26 +63,18 @@ pub fn xl(arguments: &str) -> String {
     sh(&format!("xl {arguments}"))
 }
 
-/// The path of `hbp` or of an example.
-#[track_caller]
-pub fn program(name: &str) -> PathBuf {
-    existing(Path::new(paths::PROGRAMS).join(name))
-}
-
 /// dom0's copy of a guest's file, such as `/bin/opens` or `/lib/x86_64-linux-gnu/libc.so.6`.
 #[track_caller]
 pub fn guest_file(path: &str) -> PathBuf {
-    existing(Path::new(paths::GUEST_ROOT).join(path.trim_start_matches('/')))
+    let copy = Path::new(paths::GUEST_ROOT).join(path.trim_start_matches('/'));
+    assert!(copy.exists(), "{path} was not carried into the lab");
+    copy
 }
 
-#[track_caller]
-fn existing(path: PathBuf) -> PathBuf {
-    assert!(
-        path.exists(),
-        "{} was not carried into the lab",
-        path.display()
-    );
-    path
+/// The last `count` lines of `text`, for an error message.
+pub fn last_lines(text: &str, count: usize) -> Vec<&str> {
+    let skipped = text.lines().count().saturating_sub(count);
+    text.lines().skip(skipped).collect()
 }
 
 #[track_caller]

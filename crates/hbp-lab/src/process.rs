@@ -11,10 +11,10 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use crate::channel::{Kind, Message, shell_status};
-use crate::{must, paths};
+use crate::{NOT_THE_LAB, must, paths};
 
 /// How long each wait may last, in emulated time, unless [`Process::within`] says otherwise.
-pub const DEADLINE: Duration = Duration::from_secs(30);
+const DEADLINE: Duration = Duration::from_secs(30);
 
 /// What a command left behind.
 #[derive(Clone, Debug)]
@@ -64,8 +64,7 @@ enum Place {
 
 impl Process {
     pub(crate) fn in_guest(guest: &str, command: &str) -> Result<Self> {
-        let relay = UnixStream::connect(paths::RELAY)
-            .context("this is not the lab: run `cargo xtask test`")?;
+        let relay = UnixStream::connect(paths::RELAY).context(NOT_THE_LAB)?;
         relay.set_write_timeout(Some(DEADLINE))?;
         writeln!(&relay, "{guest}")?;
         Message::new(0, Kind::Spawn, command).send(&relay)?;
@@ -119,7 +118,7 @@ impl Process {
         }
     }
 
-    /// Sets how long each later wait may last.
+    /// Sets how long each later wait may last, instead of 30 seconds.
     pub fn within(mut self, patience: Duration) -> Self {
         self.patience = patience;
         self
@@ -132,7 +131,7 @@ impl Process {
     }
 
     /// Writes bytes to its standard input.
-    pub fn try_send(&mut self, bytes: &[u8]) -> Result<()> {
+    pub(crate) fn try_send(&mut self, bytes: &[u8]) -> Result<()> {
         match &mut self.place {
             Place::Guest(relay) => bytes
                 .chunks(4096)

@@ -7,12 +7,12 @@
 #![allow(unsafe_code, reason = "it runs its own machine code")]
 
 use std::arch::{global_asm, x86_64::_rdtsc};
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::sync::atomic::AtomicU64;
 use std::{io, process, ptr, thread};
 
-const PAGE: usize = 4096;
+use hbp_lab_guest::physical;
+
+const PAGE: usize = hbp_lab_guest::PAGE as usize;
 
 global_asm!(
     ".pushsection .text.sites, \"ax\"",
@@ -136,13 +136,6 @@ fn fresh_pages(count: usize) -> *mut u8 {
     };
     assert_ne!(pages as isize, -1);
     pages
-}
-
-fn physical(address: u64) -> io::Result<u64> {
-    const FRAME_BITS: u64 = (1 << 55) - 1;
-    let (page, mut entry) = (PAGE as u64, [0; 8]);
-    File::open("/proc/self/pagemap")?.read_exact_at(&mut entry, address / page * 8)?;
-    Ok((u64::from_le_bytes(entry) & FRAME_BITS) * page + address % page)
 }
 
 fn ticks() -> u64 {

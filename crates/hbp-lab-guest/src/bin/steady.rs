@@ -7,13 +7,12 @@
 
 #![allow(unsafe_code, reason = "it runs its own machine code")]
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 use std::{env, io, process, thread};
 
-const PAGE: u64 = 4096;
+use hbp_lab_guest::{PAGE, physical};
+
 const CALLS_IN_BURST: u64 = 8;
 /// `push rbp; lea rax, [rdi + rdi]; pop rbp; ret; nop`
 const CODE: u64 = u64::from_le_bytes([0x55, 0x48, 0x8d, 0x04, 0x3f, 0x5d, 0xc3, 0x90]);
@@ -83,11 +82,4 @@ fn new_page() -> &'static Page {
         assert_ne!(page as isize, -1);
         &*page
     }
-}
-
-fn physical(page: u64) -> io::Result<u64> {
-    const FRAME_BITS: u64 = (1 << 55) - 1;
-    let mut entry = [0; 8];
-    File::open("/proc/self/pagemap")?.read_exact_at(&mut entry, page / PAGE * 8)?;
-    Ok((u64::from_le_bytes(entry) & FRAME_BITS) * PAGE)
 }

@@ -11,14 +11,14 @@ use std::ffi::{CStr, c_char};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::{ptr, thread};
 
-const PAGE: u64 = 4096;
+use hbp_lab_guest::{PAGE, physical};
+
 const OWN: u64 = 1;
 const CHILD: u64 = 2;
 
@@ -112,7 +112,7 @@ fn run(command: &str, n: u64, code: u64) -> io::Result<u64> {
         "evict" | "copy" | "migrate" | "where" => {
             disturb(command, code);
             tick(OWN, 1);
-            return frame_of(code);
+            return Ok(physical(code)? / PAGE);
         }
         _ => return Err(io::Error::other(format!("no command `{command}`"))),
     }
@@ -201,12 +201,6 @@ fn disturb(how: &str, page: u64) {
         }
         _ => {}
     }
-}
-
-fn frame_of(address: u64) -> io::Result<u64> {
-    let mut entry = [0; 8];
-    File::open("/proc/self/pagemap")?.read_exact_at(&mut entry, address / PAGE * 8)?;
-    Ok(u64::from_le_bytes(entry) & ((1 << 55) - 1))
 }
 
 /// The system calls that a tracer is likeliest to get wrong.

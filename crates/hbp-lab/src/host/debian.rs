@@ -22,8 +22,7 @@ pub enum Suite {
 }
 
 impl Suite {
-    /// All of them, oldest first.
-    pub const ALL: [Self; 2] = [Self::Bookworm, Self::Trixie];
+    const ALL: [Self; 2] = [Self::Bookworm, Self::Trixie];
 
     /// The one that has this Xen release.
     pub fn of_xen(release: &str) -> Result<Self> {

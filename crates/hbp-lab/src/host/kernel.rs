@@ -13,7 +13,7 @@ pub struct Kernel {
     /// The compressed image.
     pub bz_image: PathBuf,
     /// The files of its package.
-    pub root: PathBuf,
+    root: PathBuf,
 }
 
 impl Kernel {

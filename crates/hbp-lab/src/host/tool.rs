@@ -100,8 +100,7 @@ impl Tool {
             self.name
         );
         let errors = String::from_utf8_lossy(&output.stderr);
-        let lines = Vec::from_iter(errors.lines());
-        let tail = lines[lines.len().saturating_sub(30)..].join("\n");
+        let tail = crate::last_lines(&errors, 30).join("\n");
         ensure!(
             output.status.success(),
             "{} failed ({})\n{tail}",
