@@ -1,5 +1,7 @@
-//! `hbp bench` on real Xen, with few samples.
+//! The study and `hbp bench` on real Xen, with few samples.
 
+use hbp_bench::Workload::{ContextSwitch, ExecBp, ReadBp};
+use hbp_bench::{Options, Study};
 use hbp_lab::{Process, Signal, guest, run, sh, spawn};
 use tempfile::TempDir;
 
@@ -83,4 +85,22 @@ fn an_interrupted_study_keeps_what_it_has() {
         refusal.contains("hbp-workload is not running in guest"),
         "{refusal}"
     );
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn a_row_can_be_measured_in_parts_and_a_repeated_workload_runs_once() -> hbp::Result<()> {
+    let (workload, out) = (workload(), TempDir::new()?);
+    let mut options = Options::default();
+    options.samples = 2;
+    let mut study = Study::open(|| Ok(hbp::attach("guest")), out.path(), options).await?;
+    study.unmonitored(&[ExecBp]).await?;
+    study.unmonitored(&[ReadBp]).await?;
+    study.costs(&[ContextSwitch, ContextSwitch]).await?;
+    let results = study.finish().await?;
+    workload.wait();
+
+    let measured = Vec::from_iter(results.series.iter().map(|series| &series.workload));
+    assert_eq!(measured, ["timer", "exec_bp", "read_bp", "context_switch"]);
+    Ok(())
 }

@@ -19,7 +19,7 @@ const ON_THE_PAGE: &[Workload] = &[
 impl Study {
     /// Measures `workloads` with nothing armed, as the row `none + none`.
     pub async fn unmonitored(&mut self, workloads: &[Workload]) -> Result<()> {
-        for workload in chosen(workloads, Workload::ALL) {
+        for workload in self.chosen(("none", "none"), workloads, Workload::ALL) {
             let row = Row {
                 strategy: "none",
                 hiding: "none",
@@ -62,7 +62,8 @@ impl Study {
         } in allowed.into_iter().flatten()
         {
             let visible = hiding.cover(&info)? == Cover::Nothing;
-            for workload in chosen(workloads, &[ON_THE_PAGE, &[Robustness]].concat()) {
+            let names = (strategy.name(), hiding.name());
+            for workload in self.chosen(names, workloads, &[ON_THE_PAGE, &[Robustness]].concat()) {
                 let breakpoint = match workload {
                     Robustness => self.followed(RESTLESS_SITE),
                     // A physical target has no binding and no watched tables, which leaves the mechanism alone.
@@ -95,7 +96,7 @@ impl Study {
             workload,
             visible: false,
         };
-        for &workload in workloads {
+        for &workload in Workload::ALL.iter().filter(|one| workloads.contains(one)) {
             match workload {
                 ContextSwitch => {
                     self.attach_with(Some(Caches::default())).await?;
@@ -131,7 +132,7 @@ impl Study {
     ) -> Result<()> {
         self.attach_with(None).await?;
         let (strategy, hiding) = monitor.names();
-        for workload in chosen(workloads, ON_THE_PAGE) {
+        for workload in self.chosen((&strategy, &hiding), workloads, ON_THE_PAGE) {
             let row = Row {
                 strategy: &strategy,
                 hiding: &hiding,
@@ -148,16 +149,28 @@ impl Study {
         Ok(())
     }
 
+    /// Those of `possible` that are `wanted`. A row's first series brings the timer, to correct all by.
+    fn chosen(
+        &self,
+        (strategy, hiding): (&str, &str),
+        wanted: &[Workload],
+        possible: &[Workload],
+    ) -> Vec<Workload> {
+        let any = possible.iter().any(|workload| wanted.contains(workload));
+        let timed = self
+            .results()
+            .find(strategy, hiding, Timer.name())
+            .is_some();
+        let keep = |workload: &Workload| match workload {
+            Timer => any && !timed,
+            _ => wanted.contains(workload),
+        };
+        possible.iter().copied().filter(keep).collect()
+    }
+
     fn followed(&self, address: u64) -> Builder {
         self.guest.breakpoint(Gva(address)).pid(self.mailbox.pid)
     }
-}
-
-/// Those of `possible` that are `wanted`. The timer comes with any, to correct them by.
-fn chosen(wanted: &[Workload], possible: &[Workload]) -> Vec<Workload> {
-    let any = possible.iter().any(|workload| wanted.contains(workload));
-    let keep = |workload: &Workload| wanted.contains(workload) || any && *workload == Timer;
-    possible.iter().copied().filter(keep).collect()
 }
 
 fn cache_settings() -> [(&'static str, Caches); 5] {
