@@ -3,17 +3,23 @@
 //! Start `hbp-workload` in the guest. A [`Study`] then measures any [`Strategy`](hbp::Strategy) and
 //! [`Hiding`](hbp::Hiding), or any other [`Monitor`], and [`table`] and [`html`] show the results.
 //!
-//! ```no_run
-//! use std::sync::Arc;
-//! use hbp_bench::{Options, Study, Workload};
+//! [`read`] loads the results again, and also those of the original bpbench:
 //!
-//! # async fn study(mine: impl hbp::Strategy) -> hbp::Result<()> {
-//! let connect = || Ok(hbp::attach("web01"));
-//! let mut study = Study::open(connect, "results", Options::default()).await?;
-//! let hiding = hbp::hiding::named("auto")?;
-//! study.pairs(&[(Arc::new(mine), hiding)], &[Workload::ExecBp]).await?;
-//! print!("{}", hbp_bench::table(&[study.finish().await?]));
-//! # Ok(()) }
+//! ```
+//! # let machine = tempfile::tempdir()?;
+//! let folder = machine.path().join("drakvuf");
+//! std::fs::create_dir(&folder)?;
+//! std::fs::write(folder.join("exec_bp.csv"), "61000\n60000\n75000\n")?;
+//! std::fs::write(folder.join("timing_overhead.csv"), "100\n")?;
+//!
+//! let machines = hbp_bench::read(&[folder])?;
+//! let hit = machines[0].find("switch", "switch", "exec_bp").unwrap();
+//! assert_eq!(hit.statistics.median, 61_000);
+//! assert_eq!(machines[0].corrected_median(hit), Some(60_900));
+//!
+//! assert!(hbp_bench::table(&machines).contains("60,900"));
+//! std::fs::write(machine.path().join("report.html"), hbp_bench::html(&machines))?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
 mod report;

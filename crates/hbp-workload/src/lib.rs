@@ -80,6 +80,13 @@ pub mod mailbox {
 }
 
 /// What one sample times.
+///
+/// ```
+/// use hbp_workload::Workload;
+///
+/// assert_eq!(Workload::named("exec_bp"), Some(Workload::ExecBp));
+/// assert_eq!(Workload::ExecBp.description(), "one hit");
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Workload {

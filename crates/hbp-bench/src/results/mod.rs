@@ -107,7 +107,8 @@ impl Results {
         })
     }
 
-    /// The median, less that of the timer under the same strategy and hiding mode.
+    /// The median, less that of the timer under the same strategy and hiding mode. `None` if the
+    /// timer was not measured there.
     pub fn corrected_median(&self, series: &Series) -> Option<u64> {
         let timer = self.find(&series.strategy, &series.hiding, Workload::Timer.name())?;
         Some(

@@ -15,6 +15,18 @@ const DEPTH: usize = 2;
 ///
 /// A folder is either one that a study wrote, or one from the original bpbench. Those of bpbench
 /// that share a parent count as one machine, named after the parent.
+///
+/// ```
+/// # let root = tempfile::tempdir()?;
+/// for run in ["nuc/drakvuf", "nuc/smartvmi", "x390/drakvuf"] {
+///     std::fs::create_dir_all(root.path().join(run))?;
+///     std::fs::write(root.path().join(run).join("exec_bp.csv"), "60000\n")?;
+/// }
+/// let machines = hbp_bench::read(&[root.path()])?;
+/// let found = machines.iter().map(|one| (one.machine.name.as_str(), one.series.len()));
+/// assert!(found.eq([("nuc", 2), ("x390", 1)]));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn read<P: AsRef<Path>>(folders: &[P]) -> Result<Vec<Results>> {
     let mut search = Search::default();
     for folder in folders.iter().map(AsRef::as_ref) {

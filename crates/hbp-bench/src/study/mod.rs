@@ -7,6 +7,7 @@ mod options;
 mod pace;
 mod series;
 
+use std::fmt;
 use std::path::Path;
 
 use hbp::{Attach, Caches, Error, ErrorKind, Guest, Result};
@@ -20,6 +21,22 @@ const MOST_SAMPLES: usize = 10_000_000;
 
 /// A study of one guest in which `hbp-workload` runs. Its folder is whole after every series, and
 /// keeps the samples of one that is cut short.
+///
+/// A series is one workload under one strategy and hiding mode, and can be measured once.
+///
+/// ```no_run
+/// use std::sync::Arc;
+/// use hbp_bench::{Options, Study, Workload};
+///
+/// # async fn study(mine: impl hbp::Strategy) -> hbp::Result<()> {
+/// let connect = || Ok(hbp::attach("web01"));
+/// let mut study = Study::open(connect, "results", Options::default()).await?;
+/// let hiding = hbp::hiding::named("auto")?;
+/// study.unmonitored(&[Workload::ExecBp]).await?;
+/// study.pairs(&[(Arc::new(mine), hiding)], &[Workload::ExecBp]).await?;
+/// print!("{}", hbp_bench::table(&[study.finish().await?]));
+/// # Ok(()) }
+/// ```
 pub struct Study {
     connect: Box<dyn Fn() -> Result<Attach> + Send + Sync>,
     guest: Guest,
@@ -30,6 +47,15 @@ pub struct Study {
     folder: Folder,
     /// The series that were left out because a check failed.
     failures: Vec<String>,
+}
+
+impl fmt::Debug for Study {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Study")
+            .field("options", &self.options)
+            .field("results", self.results())
+            .finish_non_exhaustive()
+    }
 }
 
 impl Study {

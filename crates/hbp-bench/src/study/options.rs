@@ -8,6 +8,12 @@ use hbp_workload::Workload;
 use crate::Unit;
 
 /// How a [`Study`](crate::Study) measures. Start from the default and set fields.
+///
+/// ```
+/// let mut options = hbp_bench::Options::default();
+/// options.samples = 1000;
+/// options.progress = Box::new(|progress| eprintln!("{progress}"));
+/// ```
 #[non_exhaustive]
 pub struct Options {
     /// Samples in each series: 200,000 by default, at most ten million. A workload that takes over
@@ -32,6 +38,17 @@ impl Default for Options {
             name: None,
             progress: Box::new(|_| ()),
         }
+    }
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Options")
+            .field("samples", &self.samples)
+            .field("unit", &self.unit)
+            .field("emulated", &self.emulated)
+            .field("name", &self.name)
+            .finish_non_exhaustive()
     }
 }
 
@@ -71,6 +88,41 @@ impl fmt::Display for Progress<'_> {
 }
 
 /// Anything else that can serve a breakpoint, such as another tool or a differently set-up hbp.
+/// [`Study::monitor`](crate::Study::monitor) arms it for each series.
+///
+/// ```
+/// use hbp::{Breakpoint, Gpa, Guest, Result};
+/// use hbp_bench::{Monitor, Tally};
+///
+/// /// A sensor that looks up the process at each hit.
+/// struct Curious(&'static str, Option<(Guest, Breakpoint)>);
+///
+/// impl Monitor for Curious {
+///     fn names(&self) -> (String, String) {
+///         ("curious".into(), "auto".into())
+///     }
+///
+///     async fn arm(&mut self, site: Gpa) -> Result<()> {
+///         let guest = hbp::attach(self.0).await?;
+///         let breakpoint = guest.breakpoint(site).on_hit(|hit| hit.process().map(drop)).await?;
+///         self.1 = Some((guest, breakpoint));
+///         Ok(())
+///     }
+///
+///     async fn disarm(&mut self) -> Result<Tally> {
+///         let (guest, _breakpoint) = self.1.take().expect("it is armed");
+///         let stats = guest.stats().await;
+///         guest.detach().await?;
+///         Ok(Tally::new(stats.hits, stats.events))
+///     }
+/// }
+/// # #[tokio::main]
+/// # async fn main() -> Result<()> {
+/// # let mut curious = Curious("sim:", None);
+/// # curious.arm(Gpa(0x1000)).await?;
+/// # curious.disarm().await.map(drop)
+/// # }
+/// ```
 pub trait Monitor {
     /// What stands for the strategy and the hiding mode in the results. Unless the second is
     /// `none`, the guest has to read its own bytes.
