@@ -39,7 +39,7 @@ fn parts() -> [clap::builder::PossibleValue; 8] {
     [
         (
             "strategies",
-            "each strategy with `emulate` hiding, and the defaults",
+            "each strategy with `emulate` hiding, the presets and the defaults",
         ),
         ("pairs", "every pair; whole-page workloads for only a few"),
         (

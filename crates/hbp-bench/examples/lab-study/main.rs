@@ -160,9 +160,9 @@ async fn pair(
     let is_preset = strategy::PRESETS
         .iter()
         .any(|preset| (preset.strategy, preset.hiding) == names);
-    let has_target = is_default || names.1 == "emulate";
+    let is_main = is_default || is_preset || names.1 == "emulate";
     let mut workloads = Vec::new();
-    if parts.contains(&Part::Pairs) || parts.contains(&Part::Strategies) && has_target {
+    if parts.contains(&Part::Pairs) || parts.contains(&Part::Strategies) && is_main {
         workloads.extend(QUICK);
     } else if parts.contains(&Part::Recorded) && names == ("emulate", "emulate") {
         workloads.push(ExecBp);

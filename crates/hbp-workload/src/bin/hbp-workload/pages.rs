@@ -37,11 +37,8 @@ impl Pages {
         let mut all_locked = true;
         for (at, size, fill) in locked {
             os::allocate(at, size)?;
-            // Not memset: on Bochs with two CPUs, its page faults crash the guest's kernel.
-            for word in (at..at + size as u64).step_by(8) {
-                // SAFETY: just allocated, and writable. Writing gives each page a frame of its own.
-                unsafe { (word as *mut u64).write_volatile(u64::from_le_bytes([fill; 8])) };
-            }
+            // SAFETY: just allocated, and writable. Writing gives each page a frame of its own.
+            unsafe { (at as *mut u8).write_bytes(fill, size) };
             all_locked &= os::lock(at, size);
         }
         if !all_locked {
