@@ -105,6 +105,7 @@ impl Gva {
 
 impl Gpa {
     /// The frame that holds this address.
+    #[doc(hidden)]
     pub const fn frame(self) -> Gfn {
         Gfn(self.0 >> 12)
     }

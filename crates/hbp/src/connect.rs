@@ -4,14 +4,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hbp_core::{ErrorKind, Result, Transport};
+use hbp_core::{Result, Transport};
 use hbp_kvmi::Kvmi;
 use hbp_os::Profile;
 use hbp_sim::linux::Linux;
 use hbp_views::{Journal, Ledger};
 use hbp_xen::Xen;
 
-use crate::engine::Engine;
+use crate::engine::{Engine, is_hosts_fault};
 use crate::{Caches, KvmiOptions, Stats};
 
 pub(crate) enum Route {
@@ -126,9 +126,7 @@ impl Route {
         let mut engine = Engine::new(ledger, settings.profile.clone(), stats);
         if (settings.find_kernel || settings.profile.is_some())
             && let Err(error) = engine.find_kernel()
-            && (awaited
-                || settings.profile.is_some()
-                || matches!(error.kind(), ErrorKind::GuestGone | ErrorKind::Host))
+            && (awaited || settings.profile.is_some() || is_hosts_fault(&error))
         {
             return Err(error);
         }

@@ -57,7 +57,7 @@ pub use guard::guard;
 pub use guest::{Guest, Location};
 pub use hbp_core::{
     CacheCounts, Capabilities, Error, ErrorKind, Finding, Gpa, GuestInfo, Gva, Registers, Result,
-    Rights, VcpuId, Verdict, printable,
+    Rights, Root, VcpuId, Verdict, printable,
 };
 pub use hbp_kvmi::Options as KvmiOptions;
 pub use hbp_os::{Family, Parameter, Process, Profile, Signature, Symbol, ValueKind};

@@ -100,6 +100,30 @@ async fn an_unwound_call_does_not_return_though_control_comes_to_the_next_instru
 }
 
 #[tokio::test]
+async fn a_failed_call_while_arming_never_loses_the_hook_on_longjmp() {
+    let mut refusals = 0;
+    for failing in 0.. {
+        let (linux, guest) = boot(Linux::builder()).await;
+        let ours = linux.spawn("ours").unwrap();
+        let at = furnish(&linux, &ours);
+        linux.machine().fail_call(failing);
+        let builder = guest.breakpoint("libc!relay").pid(ours.pid()).returns();
+        let Ok(mut returns) = builder.capture(|hit| Ok(hit.is_return())).await else {
+            refusals += 1;
+            continue;
+        };
+        call_user(&ours, at("try"), [DATA.0, at("relay").0, at("longjmp").0]);
+        let seen = taken(&mut returns);
+        // The failure came after the arming, and has ended the attachment.
+        if guest.detach().await.is_err() {
+            break;
+        }
+        assert_eq!(seen, [false], "call {failing}");
+    }
+    assert!(refusals > 100, "{refusals}");
+}
+
+#[tokio::test]
 async fn longjmp_itself_never_returns() {
     let (linux, guest) = boot(Linux::builder()).await;
     let ours = linux.spawn("ours").unwrap();

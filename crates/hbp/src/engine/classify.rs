@@ -62,7 +62,7 @@ impl Engine {
         let vcpu = &mut self.vcpus[id.index()];
         let at = frame.at(vcpu.event.registers.ip().offset());
         vcpu.code = Some(at);
-        if self.enter(id, at) {
+        if self.enter(id, at)? {
             self.vcpus[id.index()].state = State::Passing;
             Ok(())
         } else {
@@ -113,7 +113,10 @@ impl Engine {
             vcpu.code = Some(violation.gpa);
         }
         // Whatever executes this instruction now passes any trap on it unseen.
-        let on_site = delivering || self.locate(id)?.is_some_and(|at| self.enter(id, at));
+        let on_site = delivering
+            || self
+                .locate(id)?
+                .map_or(Ok(false), |at| self.enter(id, at))?;
         if fetch {
             self.vcpus[id.index()].state = State::Passing;
             Ok(())

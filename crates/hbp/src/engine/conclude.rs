@@ -129,7 +129,7 @@ impl Engine {
         }
         self.vcpus[id.index()].begin_instruction();
         if let Some(at) = self.locate(id)? {
-            self.enter(id, at);
+            self.enter(id, at)?;
         }
         self.vcpus[id.index()].state = State::Passing;
         Ok(true)

@@ -174,7 +174,7 @@ impl Engine {
         let vcpu = &self.vcpus[id.index()];
         let same_page = vcpu.event.registers.ip().page() == Gva(vcpu.trapped_at).page();
         Ok(match self.locate(id)? {
-            Some(at) if same_page => self.sites.contains_key(&at) || self.is_execute_watched(at),
+            Some(at) if same_page => self.sites.contains_key(&at) || self.is_execute_watched(at)?,
             _ => true,
         })
     }

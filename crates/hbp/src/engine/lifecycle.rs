@@ -10,7 +10,7 @@ use super::anchors::{Anchor, AnchorId, Role};
 use super::resolve::Owner;
 use super::scope::{Member, Selector};
 use super::way::Way;
-use super::{Engine, ProbeId, if_present, is_guests_fault};
+use super::{Engine, ProbeId, if_present, is_guests_fault, is_hosts_fault};
 use crate::{End, News};
 
 /// Kernels keep only the start of a process's name: this many bytes, or one more.
@@ -188,9 +188,7 @@ impl Engine {
                     unresolved.push(index);
                     unreadable = true;
                 }
-                Err(error)
-                    if strict || matches!(error.kind(), ErrorKind::Host | ErrorKind::GuestGone) =>
-                {
+                Err(error) if strict || is_hosts_fault(&error) => {
                     return Err(error);
                 }
                 Err(error) => {

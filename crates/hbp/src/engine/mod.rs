@@ -304,3 +304,8 @@ fn is_guests_fault(error: &Error) -> bool {
         ErrorKind::Unreadable | ErrorKind::BadGuestData
     )
 }
+
+/// Whether the hypervisor failed or the guest is gone, which says nothing about what was asked.
+pub(crate) fn is_hosts_fault(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Host | ErrorKind::GuestGone)
+}

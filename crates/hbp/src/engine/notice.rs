@@ -42,7 +42,7 @@ pub(super) struct Due {
 impl Engine {
     /// The vCPU is about to execute the instruction at `at`. Returns whether anybody cares.
     #[inline]
-    pub(super) fn enter(&mut self, id: VcpuId, at: Gpa) -> bool {
+    pub(super) fn enter(&mut self, id: VcpuId, at: Gpa) -> Result<bool> {
         let vcpu = &mut self.vcpus[id.index()];
         let rip = vcpu.event.registers.ip();
         let Some(site) = self.sites.get(&at) else {
@@ -56,10 +56,10 @@ impl Engine {
             });
         }
         if self.execute_watches > 0 {
-            self.enter_watched(id, at);
+            self.enter_watched(id, at)?;
         }
         self.count(id);
-        true
+        Ok(true)
     }
 
     /// Notes that this execution is announced, unless an earlier try at it was.

@@ -7,7 +7,7 @@ use hbp_os::{Family, Symbol};
 use super::anchors::{AnchorId, Role};
 use super::resolve::Owner;
 use super::standing::Trust;
-use super::{Engine, ProbeId, if_present};
+use super::{Engine, ProbeId, if_present, is_hosts_fault};
 use crate::target::Goal;
 
 /// The file of glibc, and that of musl.
@@ -44,8 +44,7 @@ impl Engine {
         }
         for library in C_LIBRARIES {
             let found = os.module_symbols(&mut self.ledger, Some(owner.task), library, PATTERN);
-            // Without them the process is still traced, so no failure here is the user's.
-            if let Ok(Some(symbols)) = found {
+            if let Some(symbols) = if_any(found)? {
                 let anchors = self.hook_jumps(probe, owner, symbols)?;
                 if let Some(member) = self.member(probe, owner.pid) {
                     member.jumps = Some(anchors);
@@ -64,11 +63,11 @@ impl Engine {
         owner: Owner,
     ) -> Result<Vec<AnchorId>> {
         let os = self.kernel.clone()?;
-        let file = goal.file().filter(|_| self.watches_jumps(probe));
-        match file.map(|file| os.file_symbols(&mut self.ledger, owner.task, file, PATTERN)) {
-            Some(Ok(Some(symbols))) => self.hook_jumps(probe, owner, symbols),
-            _ => Ok(Vec::new()),
-        }
+        let Some(file) = goal.file().filter(|_| self.watches_jumps(probe)) else {
+            return Ok(Vec::new());
+        };
+        let found = os.file_symbols(&mut self.ledger, owner.task, file, PATTERN);
+        self.hook_jumps(probe, owner, if_any(found)?.unwrap_or_default())
     }
 
     fn watches_jumps(&self, probe: ProbeId) -> bool {
@@ -122,5 +121,13 @@ impl Engine {
                 .map(|guard| mangled.rotate_right(ROTATION) ^ guard),
             None => None,
         })
+    }
+}
+
+/// A process whose jumps cannot be found is still traced.
+fn if_any(found: Result<Option<Vec<Symbol>>>) -> Result<Option<Vec<Symbol>>> {
+    match found {
+        Err(error) if !is_hosts_fault(&error) => Ok(None),
+        found => found,
     }
 }

@@ -111,22 +111,19 @@ impl Engine {
         Ok(found)
     }
 
-    pub(super) fn is_execute_watched(&mut self, at: Gpa) -> bool {
-        self.execute_watches > 0
-            && self
-                .watchers(&fetch_of(Gva(0), at))
-                .is_ok_and(|found| !found.is_empty())
+    pub(super) fn is_execute_watched(&mut self, at: Gpa) -> Result<bool> {
+        Ok(self.execute_watches > 0 && !self.watchers(&fetch_of(Gva(0), at))?.is_empty())
     }
 
     /// Queues the execute watches on the instruction at `at`. Returns whether there are any.
-    pub(super) fn enter_watched(&mut self, id: VcpuId, at: Gpa) -> bool {
+    pub(super) fn enter_watched(&mut self, id: VcpuId, at: Gpa) -> Result<bool> {
         if self.execute_watches == 0 {
-            return false;
+            return Ok(false);
         }
         let rip = self.registers(id).ip();
-        let watchers = self.watchers(&fetch_of(rip, at)).unwrap_or_default();
+        let watchers = self.watchers(&fetch_of(rip, at))?;
         if watchers.is_empty() {
-            return false;
+            return Ok(false);
         }
         let due = watchers.into_iter().map(|(anchor, access)| Due {
             anchor,
@@ -137,7 +134,7 @@ impl Engine {
         if !self.sites.contains_key(&at) {
             self.count(id);
         }
-        true
+        Ok(true)
     }
 }
 
