@@ -119,6 +119,11 @@ fn signatures_spell_types_as_c_does() {
         "a buffer to fill is not text"
     );
     assert_eq!(
+        os.signature("vfs_write").unwrap().parameters[1].kind,
+        ValueKind::Pointer,
+        "nor is one that has a count"
+    );
+    assert_eq!(
         os.signature("do_sys_openat2").unwrap().parameters[1].kind,
         ValueKind::CString
     );

@@ -6,6 +6,8 @@ use super::*;
 use crate::{Parameter, Signature, ValueKind};
 
 const PARAMETER_LIMIT: usize = 32;
+/// A `const char *` before a parameter of such a name is counted, and need not end with a NUL.
+const LENGTHS: [&str; 5] = ["count", "len", "length", "size", "nbytes"];
 const ENCODED_SIGNED: u32 = 1 << 24;
 const ENCODED_BOOL: u32 = 4 << 24;
 
@@ -44,6 +46,11 @@ impl Btf {
                 0 => format!("arg{}", parameters.len()),
                 _ => printable(self.string(name)),
             };
+            if let Some(before) = parameters.last_mut().filter(|_| LENGTHS.contains(&&*name))
+                && before.kind == ValueKind::CString
+            {
+                before.kind = ValueKind::Pointer;
+            }
             let names = [name.clone(), name + "+8"].into_iter().take(slots);
             parameters.extend(names.map(|name| parameter(name, id, self.kind(id))));
         }
