@@ -3,7 +3,6 @@
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use clap::{Args, FromArgMatches};
 
 use crate::lab::Lab;
 
@@ -82,7 +81,6 @@ impl Bench {
         );
         let cpus = if self.spin { "2" } else { "1" };
         let mut words = vec![
-            "lab",
             "--release",
             "--cpus",
             cpus,
@@ -102,8 +100,6 @@ impl Bench {
         words.extend(self.lab.iter().map(String::as_str));
         words.extend(["--", "lab-study", OUT_IN_DOM0, &samples]);
         words.extend(parts);
-        let command =
-            Lab::augment_args(clap::Command::new("cargo xtask lab")).args_override_self(true);
-        Lab::from_arg_matches(&command.get_matches_from(words))?.run()
+        Lab::from_words(words.into_iter().map(String::from))?.run()
     }
 }

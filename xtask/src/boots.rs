@@ -14,7 +14,8 @@ pub(crate) struct Boot {
     also: &'static [&'static str],
 }
 
-/// The first is the plain boot, which runs every test that no other boot has for itself.
+/// The first is the plain boot, which runs every test that no other boot has for itself. They
+/// start in this order, so the short ones come last.
 pub(crate) const BOOTS: &[Boot] = &[
     Boot {
         name: "plain",
@@ -36,18 +37,6 @@ pub(crate) const BOOTS: &[Boot] = &[
         also: &["::everywhere::", "::both_releases::"],
     },
     Boot {
-        name: "smp",
-        config: || {
-            Ok(Config {
-                cpus: 2,
-                vcpus: 2,
-                ..Config::default()
-            })
-        },
-        only: &["::smp::"],
-        also: &["::everywhere::"],
-    },
-    Boot {
         name: "patched",
         config: || {
             Ok(Config {
@@ -59,6 +48,18 @@ pub(crate) const BOOTS: &[Boot] = &[
         },
         only: &["::patched::"],
         also: &["::safety::stops::"],
+    },
+    Boot {
+        name: "smp",
+        config: || {
+            Ok(Config {
+                cpus: 2,
+                vcpus: 2,
+                ..Config::default()
+            })
+        },
+        only: &["::smp::"],
+        also: &["::everywhere::"],
     },
     Boot {
         name: "misconfigured",
