@@ -1,20 +1,21 @@
 // A whole PVH guest, as an ELF file that is loaded at 1 MiB. Every vCPU enters long mode, sleeps
 // until there are calls to make, and adds up what they return. tiny.rs knows the fixed offsets.
+// Its labels have a prefix, since other assembly can land in the same object file.
 
 .pushsection .rodata.tiny, "a"
 .balign 4096
 .globl TINY_GUEST
 TINY_GUEST:
-.set .Lbase, 0x100000
-.set .Lsite, .Lbase + 0x1000
-.set .Lroutine, .Lbase + 0x2000
-.set .Ltodo, .Lbase + 0x2008
-.set .Ldone, .Lbase + 0x2010
-.set .Lsum, .Lbase + 0x2018
-.set .Lonline, .Lbase + 0x2020
-.set .Lroot, .Lbase + 0x3000
-.set .Lother_root, .Lbase + 0x6000
-.set .Ltrampoline, 0x8000
+.set .Ltiny_base, 0x100000
+.set .Ltiny_site, .Ltiny_base + 0x1000
+.set .Ltiny_routine, .Ltiny_base + 0x2000
+.set .Ltiny_todo, .Ltiny_base + 0x2008
+.set .Ltiny_done, .Ltiny_base + 0x2010
+.set .Ltiny_sum, .Ltiny_base + 0x2018
+.set .Ltiny_online, .Ltiny_base + 0x2020
+.set .Ltiny_root, .Ltiny_base + 0x3000
+.set .Ltiny_other_root, .Ltiny_base + 0x6000
+.set .Ltiny_trampoline, 0x8000
 
 .macro tiny_msr number, value
     mov $\number, %ecx
@@ -24,65 +25,65 @@ TINY_GUEST:
 .endm
 
 .macro tiny_gate vector, handler
-    .org .Lidt - TINY_GUEST + 16 * \vector
-    .short \handler - TINY_GUEST, 8, 0x8e00, .Lbase >> 16
+    .org .Ltiny_idt - TINY_GUEST + 16 * \vector
+    .short \handler - TINY_GUEST, 8, 0x8e00, .Ltiny_base >> 16
     .quad 0
 .endm
 
 // The file header, one segment, and the note that names the 32-bit entry point.
     .byte 0x7f, 'E', 'L', 'F', 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0
     .short 2, 3
-    .long 1, .Lbase, 52, 0, 0
+    .long 1, .Ltiny_base, 52, 0, 0
     .short 52, 32, 2, 40, 0, 0
-    .long 1, 0, .Lbase, .Lbase, 0x7000, 0x7000, 7, 0x1000
-    .long 4, .Lnote - TINY_GUEST, 0, 0, 20, 20, 4, 4
-.Lnote:
+    .long 1, 0, .Ltiny_base, .Ltiny_base, 0x7000, 0x7000, 7, 0x1000
+    .long 4, .Ltiny_note - TINY_GUEST, 0, 0, 20, 20, 4, 4
+.Ltiny_note:
     .long 4, 4, 18
     .asciz "Xen"
-    .long .Lbase + .Lentry - TINY_GUEST
+    .long .Ltiny_base + .Ltiny_entry - TINY_GUEST
 
 .balign 8
-.Lgdt:
+.Ltiny_gdt:
     .quad 0, 0x00af9b000000ffff, 0x00cf93000000ffff, 0x00cf9b000000ffff
 
 // The other vCPUs start here, in a copy below 1 MiB.
 .code16
-.Lreal_mode:
-    lgdtl %cs:.Lgdt_pointer - .Lreal_mode
+.Ltiny_real_mode:
+    lgdtl %cs:.Ltiny_gdt_pointer - .Ltiny_real_mode
     mov $0x11, %eax
     mov %eax, %cr0
-    ljmpl $24, $.Lbase + .Lprotected_mode - TINY_GUEST
-.Lgdt_pointer:
+    ljmpl $24, $.Ltiny_base + .Ltiny_protected_mode - TINY_GUEST
+.Ltiny_gdt_pointer:
     .short 31
-    .long .Lbase + .Lgdt - TINY_GUEST
+    .long .Ltiny_base + .Ltiny_gdt - TINY_GUEST
 
 .code32
-.Lentry:
-    mov $.Lbase + .Lreal_mode - TINY_GUEST, %esi
-    mov $.Ltrampoline, %edi
-    mov $.Lentry - .Lreal_mode, %ecx
+.Ltiny_entry:
+    mov $.Ltiny_base + .Ltiny_real_mode - TINY_GUEST, %esi
+    mov $.Ltiny_trampoline, %edi
+    mov $.Ltiny_entry - .Ltiny_real_mode, %ecx
     rep movsb
-    lgdt .Lbase + .Lgdt_pointer - TINY_GUEST
-.Lprotected_mode:
+    lgdt .Ltiny_base + .Ltiny_gdt_pointer - TINY_GUEST
+.Ltiny_protected_mode:
     mov $16, %eax
     mov %eax, %ds
     mov %eax, %ss
     mov $0x20, %eax
     mov %eax, %cr4
-    mov $.Lroot, %eax
+    mov $.Ltiny_root, %eax
     mov %eax, %cr3
     tiny_msr 0xc0000080, 0x100
     mov $0x80000011, %eax
     mov %eax, %cr0
-    ljmp $8, $.Lbase + .Llong_mode - TINY_GUEST
+    ljmp $8, $.Ltiny_base + .Ltiny_long_mode - TINY_GUEST
 
 .code64
-.Llong_mode:
+.Ltiny_long_mode:
     mov $1, %ebx
-    lock xadd %ebx, .Lonline
+    lock xadd %ebx, .Ltiny_online
     imul $0x1000, %ebx, %esp
     add $0x110000, %esp
-    lidt .Lidt_pointer(%rip)
+    lidt .Ltiny_idt_pointer(%rip)
     // An x2APIC that ticks every 10 ms. The first vCPU starts the others with it.
     mov $0x1b, %ecx
     rdmsr
@@ -93,25 +94,25 @@ TINY_GUEST:
     tiny_msr 0x832, 0x20020
     tiny_msr 0x838, 1000000
     test %ebx, %ebx
-    jnz .Lsleep
+    jnz .Ltiny_sleep
     tiny_msr 0x830, 0xc4500
     tiny_msr 0x830, 0xc4608
-.Lsleep:
+.Ltiny_sleep:
     sti
     hlt
-.Lclaim:
-    mov .Ltodo, %eax
+.Ltiny_claim:
+    mov .Ltiny_todo, %eax
     test %eax, %eax
-    jz .Lsleep
+    jz .Ltiny_sleep
     lea -1(%rax), %ecx
-    lock cmpxchg %ecx, .Ltodo
-    jnz .Lclaim
-    call *.Lroutine
-    lock add %rax, .Lsum
-    lock incq .Ldone
-    jmp .Lclaim
+    lock cmpxchg %ecx, .Ltiny_todo
+    jnz .Ltiny_claim
+    call *.Ltiny_routine
+    lock add %rax, .Ltiny_sum
+    lock incq .Ltiny_done
+    jmp .Ltiny_claim
 
-.Ltick:
+.Ltiny_tick:
     push %rax
     push %rcx
     push %rdx
@@ -121,20 +122,20 @@ TINY_GUEST:
     pop %rax
     iretq
 
-.Lbreakpoint:
+.Ltiny_breakpoint:
     mov $100, %eax
     iretq
 
-.Lidt_pointer:
+.Ltiny_idt_pointer:
     .short 16 * 33 - 1
-    .quad .Lbase + .Lidt - TINY_GUEST
+    .quad .Ltiny_base + .Ltiny_idt - TINY_GUEST
 .balign 16
-.Lidt:
-    tiny_gate 3, .Lbreakpoint
-    tiny_gate 32, .Ltick
+.Ltiny_idt:
+    tiny_gate 3, .Ltiny_breakpoint
+    tiny_gate 32, .Ltiny_tick
 
 .org 0x800 // READ_SITE
-    mov .Lsite, %eax
+    mov .Ltiny_site, %eax
     ret
 
 .org 0x840 // OWN_INT3
@@ -143,9 +144,9 @@ TINY_GUEST:
     ret
 
 .org 0x880 // SWITCH_ROOTS
-    mov $.Lother_root, %eax
+    mov $.Ltiny_other_root, %eax
     mov %rax, %cr3
-    mov $.Lroot, %eax
+    mov $.Ltiny_root, %eax
     mov %rax, %cr3
     mov $1, %eax
     ret
@@ -191,12 +192,12 @@ TINY_GUEST:
 
 // Two roots that map the first 2 MiB to themselves.
 .org 0x3000
-    .quad .Lbase + 0x4023
+    .quad .Ltiny_base + 0x4023
 .org 0x4000
-    .quad .Lbase + 0x5023
+    .quad .Ltiny_base + 0x5023
 .org 0x5000
     .quad 0xe3
 .org 0x6000
-    .quad .Lbase + 0x4023
+    .quad .Ltiny_base + 0x4023
 .org 0x7000
 .popsection
