@@ -47,7 +47,10 @@ pub(crate) const BOOTS: &[Boot] = &[
             })
         },
         only: &["::patched::"],
-        also: &["::safety::stops::"],
+        also: &[
+            "::every_strategy_and_hiding_mode_passes",
+            "::safety::stops::",
+        ],
     },
     Boot {
         name: "smp",
