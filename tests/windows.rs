@@ -22,15 +22,11 @@ const BINDINGS: [(Capabilities, Binding); 5] = [
 ];
 
 fn boot_on(host: Capabilities) -> Result<Windows> {
-    Windows::boot(Machine::builder().vcpus(2).capabilities(host))
+    Windows::boot_on(Machine::builder().vcpus(2).capabilities(host).build()?)
 }
 
 fn boot() -> Result<Windows> {
     boot_on(Capabilities::XEN)
-}
-
-fn start(windows: &Windows, name: &str) -> Result<Thread> {
-    windows.spawn(&windows.system(), &Image::new(name))
 }
 
 fn attach_bare(windows: &Windows) -> Attach {
@@ -52,8 +48,8 @@ fn drain<T>(captures: &mut Captures<T>) -> Result<Vec<T>> {
     std::iter::from_fn(|| captures.try_next()).collect()
 }
 
-fn close(windows: &Windows, thread: &Thread, handle: u64) -> Result<()> {
-    assert_eq!(windows.system_call(thread, "NtClose", &[handle])?, handle);
+fn close(thread: &Thread, handle: u64) -> Result<()> {
+    assert_eq!(thread.system_call("NtClose", [handle])?, handle);
     Ok(())
 }
 
@@ -67,10 +63,10 @@ async fn leave(guest: Guest, windows: &Windows) -> Result<()> {
 #[tokio::test]
 async fn processes_are_listed_although_the_vcpus_are_on_shadow_roots() -> Result<()> {
     let windows = boot()?;
-    let shell = start(&windows, "cmd.exe")?;
-    let child = windows.spawn(&shell, &Image::new("notepad.exe"))?;
-    close(&windows, &shell, 0)?;
-    close(&windows, &child.on(VcpuId(1)), 0)?;
+    let shell = windows.spawn("cmd.exe")?;
+    let child = shell.spawn(&Image::new("notepad.exe", &[]))?;
+    close(&shell, 0)?;
+    close(&child.on(VcpuId(1)), 0)?;
 
     let guest = attach(&windows).await?;
     assert_eq!(guest.kernel().await?.family(), Family::Windows);
@@ -92,7 +88,7 @@ async fn processes_are_listed_although_the_vcpus_are_on_shadow_roots() -> Result
 async fn a_hit_has_its_thread_and_arguments_from_registers_and_stack() -> Result<()> {
     for host in [Capabilities::XEN, Capabilities::KVMI] {
         let windows = boot_on(host)?;
-        let app = windows.spawn_thread(&start(&windows, "app.exe")?)?;
+        let app = windows.spawn("app.exe")?.spawn_thread()?;
         let guest = attach(&windows).await?;
         let mut hits = guest
             .breakpoint("NtCreateFile")
@@ -100,7 +96,8 @@ async fn a_hit_has_its_thread_and_arguments_from_registers_and_stack() -> Result
             .await?;
         let arguments = Vec::from_iter(100..111);
         assert_eq!(
-            windows.system_call(&app.on(VcpuId(1)), "NtCreateFile", &arguments)?,
+            app.on(VcpuId(1))
+                .system_call("NtCreateFile", arguments.clone())?,
             107
         );
 
@@ -120,27 +117,27 @@ async fn a_hit_has_its_thread_and_arguments_from_registers_and_stack() -> Result
 #[tokio::test]
 async fn a_handler_changes_a_stack_argument() -> Result<()> {
     let windows = boot()?;
-    let (app, guest) = (start(&windows, "app.exe")?, attach(&windows).await?);
+    let (app, guest) = (windows.spawn("app.exe")?, attach(&windows).await?);
     let _armed = guest
         .breakpoint("NtCreateFile")
         .on_hit(|hit| hit.set_arg(7, 42))
         .await?;
-    assert_eq!(windows.system_call(&app, "NtCreateFile", &[1; 11])?, 42);
+    assert_eq!(app.system_call("NtCreateFile", [1; 11])?, 42);
     leave(guest, &windows).await
 }
 
 #[tokio::test]
 async fn a_unicode_string_is_read_even_from_a_trimmed_page() -> Result<()> {
     let windows = boot()?;
-    let (app, guest) = (start(&windows, "app.exe")?, attach(&windows).await?);
+    let (app, guest) = (windows.spawn("app.exe")?, attach(&windows).await?);
     let breakpoint = guest.breakpoint("NtOpenKey");
     let mut keys = breakpoint
         .capture(|hit| hit.read_unicode_string(hit.arg(0)))
         .await?;
-    let name = windows.unicode_string(&app, "\\Registry\\Größe\n")?;
-    windows.trim(&app, name)?;
+    let name = app.unicode_string("\\Registry\\Größe\n")?;
+    app.trim(name)?;
     for pointer in [0, name.0] {
-        windows.system_call(&app, "NtOpenKey", &[pointer])?;
+        app.system_call("NtOpenKey", [pointer])?;
     }
     let mut next = || keys.try_next().expect("a hit");
     assert_eq!(
@@ -155,13 +152,13 @@ async fn a_unicode_string_is_read_even_from_a_trimmed_page() -> Result<()> {
 async fn returns_in_the_kernel_and_in_ntdll_pair_with_their_calls() -> Result<()> {
     for target in ["NtCreateFile", "ntdll!NtCreateFile"] {
         let windows = boot()?;
-        let (app, guest) = (start(&windows, "app.exe")?, attach(&windows).await?);
+        let (app, guest) = (windows.spawn("app.exe")?, attach(&windows).await?);
         let breakpoint = guest.breakpoint(target).pid(app.pid()).returns();
         let mut hits = breakpoint
             .capture(|hit| Ok((hit.call(), hit.return_value())))
             .await?;
         for status in [5, 6] {
-            windows.system_call(&app, "NtCreateFile", &[status; 8])?;
+            app.system_call("NtCreateFile", [status; 8])?;
         }
         let (calls, values): (Vec<_>, Vec<_>) = drain(&mut hits)?.into_iter().unzip();
         assert_eq!(values, [None, Some(5), None, Some(6)], "{target}");
@@ -174,7 +171,7 @@ async fn returns_in_the_kernel_and_in_ntdll_pair_with_their_calls() -> Result<()
 #[tokio::test]
 async fn the_papers_strategies_pass_a_windows_function_unharmed() -> Result<()> {
     let windows = boot()?;
-    let (app, guest) = (start(&windows, "app.exe")?, attach(&windows).await?);
+    let (app, guest) = (windows.spawn("app.exe")?, attach(&windows).await?);
     let breakpoints = [
         guest
             .breakpoint("NtClose")
@@ -195,7 +192,7 @@ async fn the_papers_strategies_pass_a_windows_function_unharmed() -> Result<()> 
     ];
     for (handle, breakpoint) in (1..).zip(breakpoints) {
         let mut hits = first_arguments(breakpoint).await?;
-        close(&windows, &app, handle)?;
+        close(&app, handle)?;
         assert_eq!(drain(&mut hits)?, [handle]);
         hits.remove().await;
     }
@@ -205,12 +202,13 @@ async fn the_papers_strategies_pass_a_windows_function_unharmed() -> Result<()> 
 #[tokio::test]
 async fn without_a_profile_exports_are_trapped_and_the_rest_names_the_pdb() -> Result<()> {
     let windows = boot()?;
-    let app = start(&windows, "app.exe")?;
-    let driver = windows.load_driver(&Image::new("tcpip.sys").function("Send", DOUBLE))?;
+    let app = windows.spawn("app.exe")?;
+    let driver = Image::new("tcpip.sys", &[("Send", DOUBLE)]);
+    let send = windows.load_driver(&driver)? + driver.offset("Send").unwrap();
     let guest = attach_bare(&windows).await?;
     let mut hits = first_arguments(guest.breakpoint("NtClose").and("tcpip!Send")).await?;
-    close(&windows, &app, 1)?;
-    assert_eq!(windows.call(&app, driver.symbol("Send")?, &[2])?, 4);
+    close(&app, 1)?;
+    assert_eq!(app.call_at(send, [2])?, 4);
     assert_eq!(drain(&mut hits)?, [1, 2]);
 
     for error in [
@@ -259,20 +257,20 @@ async fn a_profile_of_another_build_is_refused_before_the_first_write() -> Resul
 async fn every_binding_reports_one_processs_threads_on_both_of_its_roots() -> Result<()> {
     for (host, binding) in BINDINGS {
         let windows = boot_on(host)?;
-        let (app, other) = (start(&windows, "App.exe")?, start(&windows, "other.exe")?);
+        let (app, other) = (windows.spawn("App.exe")?, windows.spawn("other.exe")?);
         let guest = attach(&windows).await?;
         let breakpoint = guest.breakpoint("ntdll!NtClose").and("NtClose");
         let mut hits = first_arguments(breakpoint.process("app.EXE").binding(binding)).await?;
-        let worker = windows.spawn_thread(&app)?.on(VcpuId(1));
-        let child = windows.spawn(&app, &Image::new("child.exe"))?;
+        let worker = app.spawn_thread()?.on(VcpuId(1));
+        let child = app.spawn(&Image::new("child.exe", &[]))?;
         for (handle, thread) in (0..).zip([&other, &app, &other, &worker, &child, &app]) {
-            close(&windows, thread, handle)?;
+            close(thread, handle)?;
         }
         assert_eq!(drain(&mut hits)?, [1, 1, 3, 3, 5, 5], "{binding:?}");
 
-        windows.exit(&app, 0)?;
+        app.exit(0)?;
         assert!(hits.ended().is_none());
-        windows.exit(&worker, 0)?;
+        worker.exit(0)?;
         assert!(hits.next().await.is_none());
         assert!(matches!(hits.ended(), Some(End::ProcessExited)));
         leave(guest, &windows).await?;
@@ -289,14 +287,14 @@ async fn following_covers_a_later_process_and_its_descendants_after_it_ends() ->
             .breakpoint("ntdll!NtClose")
             .process("a-long-installer-name.exe");
         let mut hits = first_arguments(breakpoint.follow().binding(binding)).await?;
-        let stranger = start(&windows, "stranger.exe")?;
-        let installer = start(&windows, "a-long-installer-name.exe")?;
-        let child = windows.spawn(&installer, &Image::new("cmd.exe"))?;
-        close(&windows, &installer, 1)?;
-        windows.exit(&installer, 0)?;
-        let grandchild = windows.spawn(&child.on(VcpuId(1)), &Image::new("whoami.exe"))?;
+        let stranger = windows.spawn("stranger.exe")?;
+        let installer = windows.spawn("a-long-installer-name.exe")?;
+        let child = installer.spawn(&Image::new("cmd.exe", &[]))?;
+        close(&installer, 1)?;
+        installer.exit(0)?;
+        let grandchild = child.on(VcpuId(1)).spawn(&Image::new("whoami.exe", &[]))?;
         for (handle, thread) in (2..).zip([&child, &stranger, &grandchild]) {
-            close(&windows, thread, handle)?;
+            close(thread, handle)?;
         }
         assert_eq!(drain(&mut hits)?, [1, 2, 4], "{binding:?}");
         leave(guest, &windows).await?;
@@ -306,21 +304,21 @@ async fn following_covers_a_later_process_and_its_descendants_after_it_ends() ->
 
 #[tokio::test]
 async fn a_library_is_trapped_from_its_load_on_by_name_or_by_file() -> Result<()> {
-    let image = Image::new("plugin.dll").function("Double", DOUBLE);
+    let image = Image::new("plugin.dll", &[("Double", DOUBLE)]);
     let directory = tempfile::tempdir()?;
     let file = directory.path().join("plugin.dll");
-    fs::write(&file, image.file())?;
+    fs::write(&file, image.to_bytes())?;
     for target in [
         "PLUGIN!Double".to_owned(),
         format!("{}:Double", file.display()),
     ] {
         let windows = boot()?;
-        let (app, other) = (start(&windows, "app.exe")?, start(&windows, "other.exe")?);
+        let (app, other) = (windows.spawn("app.exe")?, windows.spawn("other.exe")?);
         let guest = attach(&windows).await?;
         let mut hits = first_arguments(guest.breakpoint(&*target).pid(app.pid())).await?;
         for (value, thread) in [(1, &other), (2, &app), (3, &other)] {
-            let function = windows.load_library(thread, &image)?.symbol("Double")?;
-            assert_eq!(windows.call(thread, function, &[value])?, 2 * value);
+            let function = thread.map(&image)? + image.offset("Double").unwrap();
+            assert_eq!(thread.call_at(function, [value])?, 2 * value);
         }
         assert_eq!(drain(&mut hits)?, [2], "{target}");
         leave(guest, &windows).await?;
@@ -332,8 +330,8 @@ async fn a_library_is_trapped_from_its_load_on_by_name_or_by_file() -> Result<()
 async fn a_breakpoint_follows_pageable_kernel_code_out_of_memory_and_back() -> Result<()> {
     for host in [Capabilities::XEN, Capabilities::KVMI] {
         let windows = boot_on(host)?;
-        let (machine, function) = (windows.machine(), windows.kernel().symbol("NtClose")?);
-        let (app, space) = (start(&windows, "app.exe")?, machine.kernel_space());
+        let (machine, function) = (windows.machine(), windows.symbol("NtClose")?);
+        let (app, space) = (windows.spawn("app.exe")?, machine.kernel_space());
         let old = machine.translate(space, function.page())?;
         let page_at = |frame| {
             let mut bytes = vec![0; 4096];
@@ -345,12 +343,12 @@ async fn a_breakpoint_follows_pageable_kernel_code_out_of_memory_and_back() -> R
         let entry = machine.direct(machine.entry(space, function, Page::CODE)?);
 
         // A soft fault brings the same frame back.
-        windows.trim(&app, function)?;
+        app.trim(function)?;
         machine.call(Call::store(entry, Page::CODE.entry(function, old)))?;
-        close(&windows, &app, 1)?;
+        close(&app, 1)?;
 
         // The frame is given up, and a hard fault reads the page into another.
-        windows.trim(&app, function)?;
+        app.trim(function)?;
         machine.call(Call::store(entry, 0))?;
         assert!(
             page_at(old)? == original,
@@ -359,7 +357,7 @@ async fn a_breakpoint_follows_pageable_kernel_code_out_of_memory_and_back() -> R
         let new = machine.allocate(1)?.at(0);
         machine.write_physical(new, &original)?;
         machine.call(Call::store(entry, Page::CODE.entry(function, new)))?;
-        close(&windows, &app, 2)?;
+        close(&app, 2)?;
 
         assert_eq!(drain(&mut hits)?, [1, 2]);
         leave(guest, &windows).await?;
@@ -375,7 +373,7 @@ async fn process_events_are_streamed_and_system_calls_are_refused() -> Result<()
     assert!(refusal.to_string().contains("NtCreateFile"), "{refusal}");
 
     let mut events = guest.process_events().stream().await?;
-    start(&windows, "cmd.exe")?;
+    windows.spawn("cmd.exe")?;
     let first = drain(&mut events)?.remove(0);
     assert_eq!(
         (&*first.process.name, first.step),

@@ -36,15 +36,15 @@ impl Guest {
 
     /// Also returns the text of its profile.
     pub(crate) fn windows() -> Result<(Self, String)> {
-        let windows = Windows::boot(machine())?;
-        let image = |name| Image::new(name).function("open", RET);
+        let windows = Windows::boot_on(machine().build()?)?;
+        let image = |name| Image::new(name, &[("open", RET)]);
         let library = image("sample.dll").forward("getpid", "ntdll.NtClose");
-        let notepad = windows.spawn(&windows.system(), &Image::new("notepad.exe"))?;
-        windows.load_library(&notepad, &library)?;
+        let notepad = windows.spawn("notepad.exe")?;
+        notepad.map(&library)?;
         windows.load_driver(&image("driver.sys"))?;
-        windows.spawn_thread(&notepad)?;
-        windows.system_call(&notepad, "NtClose", &[])?;
-        let guest = Self::of(windows.machine(), "sample.dll", library.file())?;
+        notepad.spawn_thread()?;
+        notepad.system_call("NtClose", [])?;
+        let guest = Self::of(windows.machine(), library.name(), library.to_bytes())?;
         Ok((guest, windows.profile()))
     }
 

@@ -37,7 +37,7 @@ fn elf(count: usize) -> Vec<u8> {
 }
 
 fn pe(count: usize) -> Vec<u8> {
-    let mut file = Image::new("a.dll").function("open", &[0xc3]).file();
+    let mut file = Image::new("a.dll", &[("open", &[0xc3])]).to_bytes();
     let (header, end) = (usize::from(file[0x3c]), file.len());
     // PointerToSymbolTable and NumberOfSymbols.
     put(&mut file, header + 12, end);

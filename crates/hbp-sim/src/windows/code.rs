@@ -86,7 +86,7 @@ pub(super) fn kernel() -> Image {
         ("PsActiveProcessHead", Data, &[0; 16], false),
         ("MiState", Data, &memory_state, false),
     ];
-    let mut image = Image::new("ntoskrnl.exe");
+    let mut image = Image::new("ntoskrnl.exe", &[]);
     image
         .items
         .extend(items.map(|(name, section, bytes, exported)| Item {
@@ -103,7 +103,7 @@ pub(super) fn kernel() -> Image {
 pub(super) fn ntdll(kernel: &Linked) -> Image {
     let is_service = |name: &str| name.starts_with("Nt") && name != "NtBuildNumber";
     let services = kernel.symbols.iter().filter(|(name, _)| is_service(name));
-    let image = Image::new("ntdll.dll").function("RtlUserThreadStart", THREAD_START);
+    let image = Image::new("ntdll.dll", &[("RtlUserThreadStart", THREAD_START)]);
     services.fold(image, |image, (name, number)| {
         // mov r10, rcx; mov eax, number; syscall; ret
         let stub = [

@@ -19,6 +19,7 @@ const DIRECTORIES: usize = OPTIONAL_HEADER + 112;
 const SECTION_HEADERS: usize = DIRECTORIES + 16 * 8;
 const ALIGNMENT: usize = 16;
 const INT3: u8 = 0xcc;
+const TIME_STAMP: u32 = 1;
 
 /// The GUID of every image's PDB, in the order in which it is written and as it is stored.
 pub(super) const GUID: &str = "0123456789ABCDEF0011223344556677";
@@ -43,14 +44,23 @@ pub(super) struct Item {
     pub(super) is_function: bool,
 }
 
-/// A program, library or driver for a [`Windows`](super::Windows) guest.
+/// A program, library or driver: a PE file with exports.
+///
+/// ```
+/// use hbp_sim::windows::{Image, Windows};
+///
+/// let plugin = Image::new("plugin.dll", &[("Seven", &[0xb8, 7, 0, 0, 0, 0xc3])]); // mov eax, 7; ret
+/// let app = Windows::boot().spawn("app.exe")?;
+/// let seven = app.map(&plugin)? + plugin.offset("Seven").unwrap();
+/// assert_eq!(app.call_at(seven, [])?, 7);
+/// # Ok::<(), hbp_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Image {
     pub(super) name: String,
     pub(super) items: Vec<Item>,
     forwards: Vec<(String, String)>,
-    pub(super) time_stamp: u32,
 }
 
 /// An image laid out.
@@ -62,18 +72,17 @@ pub(super) struct Linked {
 }
 
 impl Image {
-    /// An empty image whose file is called `name`.
-    pub fn new(name: &str) -> Self {
-        Self {
+    /// A file called `name` that exports these functions, each a name and its machine code.
+    pub fn new(name: &str, functions: &[(&str, &[u8])]) -> Self {
+        let empty = Self {
             name: name.to_owned(),
             items: Vec::new(),
             forwards: Vec::new(),
-            time_stamp: 1,
-        }
+        };
+        (functions.iter()).fold(empty, |image, (name, code)| image.function(name, code))
     }
 
-    /// Exports a function.
-    pub fn function(mut self, name: &str, code: &[u8]) -> Self {
+    pub(super) fn function(mut self, name: &str, code: &[u8]) -> Self {
         self.items.push(Item {
             name: name.to_owned(),
             section: Section::Text,
@@ -91,9 +100,20 @@ impl Image {
         self
     }
 
-    /// The PE file.
-    pub fn file(&self) -> Vec<u8> {
+    /// The file's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The file's contents.
+    pub fn to_bytes(&self) -> Vec<u8> {
         self.link().bytes
+    }
+
+    /// How far a function lies from the start of the file, and so from where it is mapped.
+    pub fn offset(&self, function: &str) -> Option<u64> {
+        let mut symbols = self.link().symbols.into_iter();
+        symbols.find_map(|(name, offset)| (name == function).then_some(offset))
     }
 
     pub(super) fn link(&self) -> Linked {
@@ -164,7 +184,7 @@ impl Image {
         let optional = (SECTION_HEADERS - OPTIONAL_HEADER) as u32 | EXECUTABLE_64 << 16;
         out.set(
             FILE_HEADER,
-            &words([machine, self.time_stamp, 0, 0, optional, PE32_PLUS]),
+            &words([machine, TIME_STAMP, 0, 0, optional, PE32_PLUS]),
         );
         out.set(
             OPTIONAL_HEADER + 32,

@@ -4,19 +4,19 @@ use std::sync::atomic::Ordering;
 
 use hbp_core::{AddressSpace, Gva, Result, Root};
 
+use super::Image;
+use super::kernel::{Kernel, Process, Task};
 use super::layout::*;
-use super::{Image, Module, Process, Thread, Windows};
 
 const STACK_SIZE: usize = 0x3000;
 const SHORT_NAME_LIMIT: usize = 14;
 const WAITING: u64 = 5;
 const TERMINATED: u64 = 4;
 
-impl Windows {
-    /// Has `parent` start a program, and returns the new process's first thread.
-    pub fn spawn(&self, parent: &Thread, program: &Image) -> Result<Thread> {
+impl Kernel {
+    pub(super) fn spawn(&self, parent: &Task, program: &Image) -> Result<Task> {
         let (space, user_root) = (self.machine.new_space()?, self.shadow_space()?.root());
-        let mut process = self.new_process(&program.name, parent.pid(), space, user_root)?;
+        let mut process = self.new_process(&program.name, parent.process.pid, space, user_root)?;
         let images = [
             self.map_image(&process, program)?,
             self.map_image(&process, &self.ntdll)?,
@@ -25,32 +25,18 @@ impl Windows {
         self.start_thread(parent, process)
     }
 
-    /// Has a thread start another in its process.
-    pub fn spawn_thread(&self, parent: &Thread) -> Result<Thread> {
-        self.start_thread(parent, parent.process.clone())
-    }
-
-    /// Has a thread map a library. All processes share its pages and its address.
-    pub fn load_library(&self, thread: &Thread, image: &Image) -> Result<Module> {
-        let module = self.map_image(&thread.process, image)?;
-        let arguments = [thread.process.record.0, 0, module.base.0];
-        self.pass(thread, "DbgkMapViewOfSection", &arguments)?;
-        Ok(module)
-    }
-
-    /// Ends a thread. It and its process stay on the kernel's lists, as if a handle were open.
-    pub fn exit(&self, thread: &Thread, status: u32) -> Result<()> {
+    pub(super) fn exit(&self, thread: &Task, status: u32) -> Result<()> {
         self.pass(thread, "PspExitThread", &[status.into()])?;
         self.count_threads(&thread.process, -1)?;
         self.set(thread.record + THREAD_STATE, TERMINATED)
     }
 
-    pub(super) fn start_system(&self) -> Result<Thread> {
-        self.empty_list(self.kernel.symbol("PsActiveProcessHead")?)?;
+    pub(super) fn start_system(&self) -> Result<Task> {
+        self.empty_list(self.image.symbol("PsActiveProcessHead")?)?;
         let process =
             self.new_process("System", 0, self.machine.kernel_space(), Root::default())?;
         self.set(
-            self.kernel.symbol("PsInitialSystemProcess")?,
+            self.image.symbol("PsInitialSystemProcess")?,
             process.record.0,
         )?;
         let thread = self.new_thread(process)?;
@@ -82,7 +68,7 @@ impl Windows {
         )?;
         self.empty_list(record + THREAD_LIST)?;
         self.append(
-            self.kernel.symbol("PsActiveProcessHead")?,
+            self.image.symbol("PsActiveProcessHead")?,
             record + PROCESS_LINKS,
         )?;
         Ok(Process {
@@ -94,7 +80,7 @@ impl Windows {
         })
     }
 
-    fn new_thread(&self, process: Process) -> Result<Thread> {
+    fn new_thread(&self, process: Process) -> Result<Task> {
         let (tid, stack) = (self.next_id(), self.pool(&[0; STACK_SIZE])?);
         let kernel_stack_top = stack + STACK_SIZE as u64;
         let user_stack_top = match process.images {
@@ -110,7 +96,7 @@ impl Windows {
             (THREAD_IDS + 8, tid.into()),
         ];
         let record = self.record(THREAD_SIZE, &fields)?;
-        Ok(Thread {
+        Ok(Task {
             process,
             record,
             tid,
@@ -120,8 +106,11 @@ impl Windows {
         })
     }
 
-    fn start_thread(&self, parent: &Thread, process: Process) -> Result<Thread> {
-        let thread = self.new_thread(process)?.on(parent.vcpu);
+    pub(super) fn start_thread(&self, parent: &Task, process: Process) -> Result<Task> {
+        let thread = Task {
+            vcpu: parent.vcpu,
+            ..self.new_thread(process)?
+        };
         self.pass(
             parent,
             "PspInsertThread",
@@ -134,7 +123,7 @@ impl Windows {
         Ok(thread)
     }
 
-    fn insert(&self, thread: &Thread) -> Result<()> {
+    fn insert(&self, thread: &Task) -> Result<()> {
         self.append(
             thread.process.record + THREAD_LIST,
             thread.record + THREAD_LINKS,
@@ -148,8 +137,8 @@ impl Windows {
         self.set(at, self.get(at)?.saturating_add_signed(change))
     }
 
-    fn pass(&self, thread: &Thread, function: &str, arguments: &[u64]) -> Result<()> {
-        self.call(thread, self.kernel.symbol(function)?, arguments)
+    fn pass(&self, thread: &Task, function: &str, arguments: &[u64]) -> Result<()> {
+        self.call(thread, self.image.symbol(function)?, arguments)
             .map(drop)
     }
 

@@ -4,8 +4,8 @@ use hbp_core::{AddressSpace, Error, ErrorKind, Gpa, Gva, PAGE_SIZE, Result, Root
 
 use super::code::INVALID_BIT;
 use super::image::{Image, Linked};
+use super::kernel::{Kernel, Process};
 use super::layout::*;
-use super::{Process, Windows};
 use crate::{PAGE, Page, invalid};
 
 const TRANSITION: u64 = 1 << 11;
@@ -15,15 +15,14 @@ const LIBRARIES: Gva = Gva(0x7ff8_0000_0000);
 const HEAP: Gva = Gva(0x1_0000_0000);
 
 /// An image in memory.
-#[derive(Clone, Debug)]
-pub struct Module {
+#[derive(Clone)]
+pub(super) struct Module {
     pub(super) base: Gva,
     pub(super) symbols: Vec<(String, u64)>,
 }
 
 impl Module {
-    /// The address of one of its symbols.
-    pub fn symbol(&self, name: &str) -> Result<Gva> {
+    pub(super) fn symbol(&self, name: &str) -> Result<Gva> {
         let found = self.symbols.iter().find(|(known, _)| known == name);
         let missing = || Error::new(ErrorKind::NotFound, format!("the image has no `{name}`"));
         Ok(self.base + found.ok_or_else(missing)?.1)
@@ -51,7 +50,7 @@ pub(super) fn transition_entry(frame: Gpa) -> u64 {
     frame.page().0 | TRANSITION | INVALID_BIT
 }
 
-impl Windows {
+impl Kernel {
     /// Puts bytes in fresh pages of the kernel's pool.
     pub(super) fn pool(&self, bytes: &[u8]) -> Result<Gva> {
         let at = self.allocations().take(POOL, bytes.len());
@@ -123,7 +122,7 @@ impl Windows {
             shadow.root().table() + slot,
             8,
         )?;
-        let entry = (self.kernel.symbol("SwapContext")?.page(), Page::CODE);
+        let entry = (self.image.symbol("SwapContext")?.page(), Page::CODE);
         let blocks = self
             .processors
             .iter()
@@ -161,7 +160,7 @@ impl Windows {
         self.machine.load(space, base, code, Page::CODE.used())?;
         self.machine
             .load(space, base + code.len() as u64, data, Page::DATA.used())?;
-        let list = self.kernel.symbol("PsLoadedModuleList")?;
+        let list = self.image.symbol("PsLoadedModuleList")?;
         if self.get(list)? == 0 {
             self.empty_list(list)?;
         }

@@ -1,16 +1,23 @@
-//! What `hbp-os` makes of this guest.
+//! Windows on the model machine.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
-use hbp_core::{ErrorKind, Gva, Registers, Result, Transport, VcpuId};
+use hbp_core::{ErrorKind, Gva, Registers, Result, Root, Transport, VcpuId};
 use hbp_os::{Executable, Family, Hook, Lifecycle, Os, Profile, Symbol, Task, read_unicode_string};
-
-use super::layout::*;
-use super::{Image, Thread, Windows};
-use crate::Machine;
-use crate::random::Random;
+use hbp_sim::windows::{Image, Thread, Windows};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 const RET: &[u8] = &[0xc3];
+// Offsets in the `EPROCESS` of build 19041.
+const USER_ROOT: u64 = 0x388;
+const PROCESS_ID: u64 = 0x440;
+const PROCESS_LINKS: u64 = 0x448;
+const SHORT_NAME: u64 = 0x5a8;
+const VAD_ROOT: u64 = 0x7d8;
+/// In a `KTHREAD`.
+const STACK_BASE: u64 = 0x38;
 
 struct Bench {
     windows: Windows,
@@ -20,8 +27,8 @@ struct Bench {
 
 impl Bench {
     fn new() -> Result<Self> {
-        let windows = Windows::boot(Machine::builder())?;
-        let notepad = windows.spawn(&windows.system(), &Image::new("notepad.exe"))?;
+        let windows = Windows::boot();
+        let notepad = windows.spawn("notepad.exe")?;
         let memory = windows.machine().connect();
         Ok(Self {
             windows,
@@ -46,8 +53,7 @@ impl Bench {
 
     /// The registers of a vCPU whose current thread is `thread`.
     fn running(&mut self, thread: &Thread, rcx: u64) -> Result<Registers> {
-        self.windows
-            .call(thread, self.windows.kernel.symbol("NtClose")?, &[])?;
+        thread.call("NtClose", [])?;
         let mut registers = self.memory.registers(VcpuId(0))?;
         registers.rcx = rcx;
         Ok(registers)
@@ -55,7 +61,28 @@ impl Bench {
 }
 
 fn task(thread: &Thread) -> Task {
-    Task(thread.record)
+    Task(thread.records().1)
+}
+
+fn put(windows: &Windows, at: Gva, bytes: &[u8]) -> Result<()> {
+    let machine = windows.machine();
+    machine.write(machine.kernel_space(), at, bytes)
+}
+
+fn set(windows: &Windows, at: Gva, value: u64) -> Result<()> {
+    put(windows, at, &value.to_le_bytes())
+}
+
+fn get(windows: &Windows, at: Gva) -> Result<u64> {
+    let (machine, mut bytes) = (windows.machine(), [0; 8]);
+    machine.read(machine.kernel_space(), at, &mut bytes)?;
+    Ok(u64::from_le_bytes(bytes))
+}
+
+/// The `DllBase` of the first loaded module.
+fn kernel_base(windows: &Windows) -> Result<Gva> {
+    let first = get(windows, windows.symbol("PsLoadedModuleList")?)?;
+    get(windows, Gva(first) + 0x30).map(Gva)
 }
 
 fn names(symbols: &[Symbol]) -> Vec<&str> {
@@ -70,7 +97,7 @@ fn failure<T>(result: Result<T>) -> (ErrorKind, String) {
 #[test]
 fn the_kernel_is_found_while_the_only_vcpu_is_in_user_mode_on_a_shadow_root() -> Result<()> {
     let mut bench = Bench::new()?;
-    bench.windows.system_call(&bench.notepad, "NtClose", &[])?;
+    bench.notepad.system_call("NtClose", [])?;
     let mut registers = bench.memory.registers(VcpuId(0))?;
     // User mode may put anything in its own GS base.
     (registers.cpl, registers.kernel_gs_base) = (3, registers.gs_base);
@@ -78,7 +105,7 @@ fn the_kernel_is_found_while_the_only_vcpu_is_in_user_mode_on_a_shadow_root() ->
     let shadow = hbp_core::AddressSpace::of(&registers);
     assert!(
         shadow
-            .translate(&mut *bench.memory, bench.windows.kernel.base)
+            .translate(&mut *bench.memory, kernel_base(&bench.windows)?)
             .is_err()
     );
 
@@ -88,7 +115,7 @@ fn the_kernel_is_found_while_the_only_vcpu_is_in_user_mode_on_a_shadow_root() ->
     assert_eq!(os.identity(), identity);
     assert_eq!(
         os.kernel_space().root(),
-        bench.windows.machine.kernel_space().root()
+        bench.windows.machine().kernel_space().root()
     );
     assert_eq!(
         os.current_task(&mut *bench.memory, &registers)?,
@@ -103,7 +130,7 @@ fn without_a_profile_exports_work_and_the_rest_says_what_to_download() -> Result
     let os = bench.detect(None)?;
     assert_eq!(
         os.symbols("NtClose")?[0].address,
-        bench.windows.kernel.symbol("NtClose")?
+        bench.windows.symbol("NtClose")?
     );
     let memory = &mut *bench.memory;
     for (kind, text) in [
@@ -141,13 +168,13 @@ fn a_profile_of_another_age_or_system_is_refused_with_both_identities() -> Resul
 #[test]
 fn a_kernel_that_is_still_booting_or_too_old_is_told_apart() -> Result<()> {
     let mut bench = Bench::new()?;
-    bench
-        .windows
-        .set(bench.windows.kernel.symbol("PsInitialSystemProcess")?, 0)?;
+    set(
+        &bench.windows,
+        bench.windows.symbol("PsInitialSystemProcess")?,
+        0,
+    )?;
     assert_eq!(failure(bench.os()).0, ErrorKind::NotFound);
-    bench
-        .windows
-        .set(bench.windows.kernel.symbol("NtBuildNumber")?, 7601)?;
+    set(&bench.windows, bench.windows.symbol("NtBuildNumber")?, 7601)?;
     assert_eq!(failure(bench.os()).0, ErrorKind::Unsupported);
     Ok(())
 }
@@ -167,7 +194,7 @@ fn globs_leave_out_strings_entry_stubs_and_freed_code() -> Result<()> {
         ErrorKind::Unsupported
     );
 
-    let address = |name| bench.windows.kernel.symbol(name);
+    let address = |name| bench.windows.symbol(name);
     assert_eq!(
         os.symbol_at(address("NtClose")? + 4)
             .map(|s| s.name)
@@ -185,14 +212,14 @@ fn processes_have_both_roots_and_ended_ones_are_left_out() -> Result<()> {
     let mut bench = Bench::new()?;
     let os = bench.os()?;
     let (windows, memory, notepad) = (&bench.windows, &mut *bench.memory, &bench.notepad);
-    let first = windows.spawn(notepad, &Image::new("RuntimeBroker.exe"))?;
-    let second = windows.spawn_thread(&first)?;
+    let first = notepad.spawn(&Image::new("RuntimeBroker.exe", &[]))?;
+    let second = first.spawn_thread()?;
     assert_eq!(
         os.threads(memory, task(&second))?,
         [task(&first), task(&second)]
     );
-    windows.exit(&first, 0)?;
-    windows.exit(&windows.spawn(notepad, &Image::new("gone.exe"))?, 0)?;
+    first.clone().exit(0)?;
+    notepad.spawn(&Image::new("gone.exe", &[]))?.exit(0)?;
 
     let system = task(&windows.system());
     assert_eq!(
@@ -207,13 +234,15 @@ fn processes_have_both_roots_and_ended_ones_are_left_out() -> Result<()> {
     assert_eq!(broker.name, "RuntimeBroker.e");
     assert_eq!(
         os.kernel_stack(memory, task(&second))?.end,
-        second.kernel_stack_top
+        Gva(get(windows, task(&second).0 + STACK_BASE)?)
     );
 
-    let roots = [notepad.space().root(), notepad.process.user_root];
+    let user_root = Root::from_cr3(get(windows, notepad.records().0 + USER_ROOT)?);
+    let roots = [notepad.space().root(), user_root];
+    assert_ne!(roots[0], roots[1]);
     assert_eq!(os.roots(memory, task(notepad))?, roots);
     assert_eq!(os.roots(memory, system)?, []);
-    windows.set(notepad.process.record + USER_ROOT, 1)?;
+    set(windows, notepad.records().0 + USER_ROOT, 1)?;
     assert_eq!(os.roots(memory, task(notepad))?, roots[..1]);
     Ok(())
 }
@@ -225,10 +254,8 @@ fn a_string_is_read_through_a_transition_entry_and_made_printable() -> Result<()
         .os()?
         .kernel_space()
         .with_root(bench.notepad.space().root());
-    let at = bench
-        .windows
-        .unicode_string(&bench.notepad, "C:\\é😀\u{1b}[2J")?;
-    bench.windows.trim(&bench.notepad, at)?;
+    let at = bench.notepad.unicode_string("C:\\é😀\u{1b}[2J")?;
+    bench.notepad.trim(at)?;
     assert!(
         bench
             .notepad
@@ -253,20 +280,16 @@ fn modules_are_found_by_any_spelling_once_they_are_loaded() -> Result<()> {
         Ok(found.map(|symbols| symbols[0].address))
     };
     assert_eq!(find("kernel32", "Sleep")?, None);
-    let image = Image::new("kernel32.dll").function("Sleep", RET);
-    let library = windows.load_library(
-        notepad,
-        &image.forward("HeapAlloc", "NTDLL.RtlAllocateHeap"),
-    )?;
-    let driver = windows.load_driver(&Image::new("tcpip.sys").function("TcpSend", RET))?;
+    let library =
+        Image::new("kernel32.dll", &[("Sleep", RET)]).forward("HeapAlloc", "NTDLL.RtlAllocateHeap");
+    let sleep = notepad.map(&library)? + library.offset("Sleep").unwrap();
+    let driver = Image::new("tcpip.sys", &[("TcpSend", RET)]);
+    let send = windows.load_driver(&driver)? + driver.offset("TcpSend").unwrap();
     for spelling in ["kernel32", "KERNEL32.DLL"] {
-        assert_eq!(find(spelling, "Sleep")?, Some(library.symbol("Sleep")?));
+        assert_eq!(find(spelling, "Sleep")?, Some(sleep));
     }
-    assert_eq!(find("tcpip", "Tcp*")?, Some(driver.symbol("TcpSend")?));
-    assert_eq!(
-        find("nt", "NtOpenKey")?,
-        Some(windows.kernel.symbol("NtOpenKey")?)
-    );
+    assert_eq!(find("tcpip", "Tcp*")?, Some(send));
+    assert_eq!(find("nt", "NtOpenKey")?, Some(windows.symbol("NtOpenKey")?));
     assert!(
         failure(find("kernel32", "HeapAlloc"))
             .1
@@ -284,18 +307,19 @@ fn modules_are_found_by_any_spelling_once_they_are_loaded() -> Result<()> {
 fn a_file_is_located_only_if_it_is_the_build_that_is_mapped() -> Result<()> {
     let mut bench = Bench::new()?;
     let os = bench.os()?;
-    let image = Image::new("app.dll").function("Work", RET);
-    let mut find = |image: &Image| {
-        let file = Executable::from_bytes("App.dll", image.file())?;
+    let image = Image::new("app.dll", &[("Work", RET)]);
+    let mut find = |bytes| {
+        let file = Executable::from_bytes("App.dll", bytes)?;
         let found = os.file_symbols(&mut *bench.memory, task(&bench.notepad), &file, "Work")?;
         Ok(found.map(|symbols| symbols[0].address))
     };
-    assert_eq!(find(&image)?, None);
-    let library = bench.windows.load_library(&bench.notepad, &image)?;
-    assert_eq!(find(&image)?, Some(library.symbol("Work")?));
-    let mut rebuilt = image;
-    rebuilt.time_stamp = 0xbeef;
-    let (_, text) = failure(find(&rebuilt));
+    assert_eq!(find(image.to_bytes())?, None);
+    let work = bench.notepad.map(&image)? + image.offset("Work").unwrap();
+    assert_eq!(find(image.to_bytes())?, Some(work));
+    let mut rebuilt = image.to_bytes();
+    let time_stamp = usize::from(rebuilt[0x3c]) + 8;
+    rebuilt[time_stamp..][..2].copy_from_slice(&[0xef, 0xbe]);
+    let (_, text) = failure(find(rebuilt));
     assert!(
         text.contains("build 0000beef") && text.contains("build, 00000001"),
         "{text}"
@@ -307,10 +331,7 @@ fn a_file_is_located_only_if_it_is_the_build_that_is_mapped() -> Result<()> {
 fn of_two_threads_that_end_together_exactly_one_is_the_last() -> Result<()> {
     let mut bench = Bench::new()?;
     let os = bench.os()?;
-    let threads = [
-        bench.notepad.clone(),
-        bench.windows.spawn_thread(&bench.notepad)?,
-    ];
+    let threads = [bench.notepad.clone(), bench.notepad.spawn_thread()?];
     for (thread, is_first) in threads.iter().zip([true, false]) {
         let registers = bench.running(thread, 3)?;
         let started = os.lifecycle(&mut *bench.memory, Hook::Execute, &registers)?;
@@ -334,53 +355,72 @@ fn lists_and_trees_that_loop_are_errors() -> Result<()> {
     let (windows, memory, process) = (
         &bench.windows,
         &mut *bench.memory,
-        bench.notepad.process.record,
+        bench.notepad.records().0,
     );
-    windows.set(process + PROCESS_LINKS, (process + PROCESS_LINKS).0)?;
+    set(
+        windows,
+        process + PROCESS_LINKS,
+        (process + PROCESS_LINKS).0,
+    )?;
     assert_eq!(failure(os.processes(memory)).0, ErrorKind::BadGuestData);
-    let vad = windows.get(process + VAD_ROOT)?;
-    windows.set(Gva(vad), vad)?;
+    let vad = get(windows, process + VAD_ROOT)?;
+    set(windows, Gva(vad), vad)?;
     let found = os.module_symbols(memory, Some(task(&bench.notepad)), "absent", "f");
     assert_eq!(failure(found).0, ErrorKind::BadGuestData);
     Ok(())
 }
 
-#[test]
-fn a_scribbled_kernel_causes_no_panic_and_no_control_character() -> Result<()> {
-    let (mut random, mut survived) = (Random(8), 0);
-    for _ in 0..100 {
-        let mut bench = Bench::new()?;
-        let (base, process) = (bench.windows.kernel.base, bench.notepad.process.record);
-        let tables = base + super::code::kernel().file().len() as u64 - 0x1000;
-        let places = [
-            (base, 0x240),
-            (tables, 0x200),
-            (process + SHORT_NAME, 0x240),
-        ];
-        for (start, size) in places.into_iter().cycle().take(12) {
-            bench
-                .windows
-                .put(start + random.below(size), &[random.below(256) as u8])?;
-        }
-        let Ok(os) = bench.os() else { continue };
-        let (memory, notepad) = (&mut *bench.memory, task(&bench.notepad));
-        let mut text = os.identity().to_owned();
-        text.extend(os.process(memory, notepad).map(|process| process.name));
-        text.extend(
-            os.symbols("*")
-                .into_iter()
-                .flatten()
-                .map(|symbol| symbol.name),
-        );
-        text.extend(os.processes(memory).err().map(|error| error.to_string()));
-        let found = os.module_symbols(memory, Some(notepad), "ntdll", "*");
-        text.extend(found.err().map(|error| error.to_string()));
-        assert!(!text.contains(char::is_control), "{text:?}");
-        survived += 1;
+/// All that hbp says of a kernel after these writes, or `None` if it is no longer recognised.
+fn account_of_scribbled(writes: &[(u64, u8)]) -> Result<Option<String>> {
+    let mut bench = Bench::new()?;
+    let base = kernel_base(&bench.windows)?;
+    let header = get(&bench.windows, base + 0x3c)? & 0xffff;
+    let size_of_image = get(&bench.windows, base + header + 0x50)? & 0xffff_ffff;
+    let places = [
+        (base, 0x240),
+        (base + (size_of_image - 0x1000), 0x200),
+        (bench.notepad.records().0 + SHORT_NAME, 0x240),
+    ];
+    for ((start, size), &(offset, byte)) in places.into_iter().cycle().zip(writes) {
+        put(&bench.windows, start + offset % size, &[byte])?;
     }
-    assert!(
-        survived > 10,
-        "only {survived} kernels were still recognised"
+    let Ok(os) = bench.os() else { return Ok(None) };
+    let (memory, notepad) = (&mut *bench.memory, task(&bench.notepad));
+    let mut text = os.identity().to_owned();
+    text.extend(os.process(memory, notepad).map(|process| process.name));
+    text.extend(
+        os.symbols("*")
+            .into_iter()
+            .flatten()
+            .map(|symbol| symbol.name),
     );
-    Ok(())
+    text.extend(os.processes(memory).err().map(|error| error.to_string()));
+    let found = os.module_symbols(memory, Some(notepad), "ntdll", "*");
+    text.extend(found.err().map(|error| error.to_string()));
+    Ok(Some(text))
+}
+
+#[test]
+fn a_scribbled_kernel_causes_no_panic_and_no_control_character() {
+    let config = Config {
+        cases: 100,
+        rng_seed: RngSeed::Fixed(8),
+        failure_persistence: None,
+        ..Config::default()
+    };
+    let survived = Cell::new(0);
+    let check = |writes: [(u64, u8); 12]| {
+        if let Some(text) = account_of_scribbled(&writes).unwrap() {
+            prop_assert!(!text.contains(char::is_control), "{text:?}");
+            survived.set(survived.get() + 1);
+        }
+        Ok(())
+    };
+    TestRunner::new(config)
+        .run(&any::<[(u64, u8); 12]>(), check)
+        .unwrap();
+    assert!(
+        survived.get() > 10,
+        "only {survived:?} kernels were still recognised"
+    );
 }
