@@ -1,4 +1,5 @@
 //! Drives the program from outside, as the study does, but through `/proc`.
+//! `HBP_WORKLOAD` names another command to drive, such as `wine64 hbp-workload.exe`.
 #![cfg(target_os = "linux")]
 
 use std::fs::File;
@@ -18,7 +19,14 @@ struct Program {
 
 impl Program {
     fn start() -> Self {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_hbp-workload"));
+        let mut command = match std::env::var("HBP_WORKLOAD") {
+            Ok(other) => {
+                let mut shell = Command::new("sh");
+                shell.args(["-c", &format!("exec {other}")]);
+                shell
+            }
+            Err(_) => Command::new(env!("CARGO_BIN_EXE_hbp-workload")),
+        };
         let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
         let mut output = BufReader::new(child.stdout.as_mut().unwrap());
         output.read_line(&mut String::new()).unwrap();
