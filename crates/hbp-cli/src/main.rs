@@ -2,6 +2,7 @@
 
 mod arguments;
 mod commands;
+mod count;
 mod failure;
 mod options;
 mod output;

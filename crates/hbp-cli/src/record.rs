@@ -150,6 +150,16 @@ impl Body {
         )
     }
 
+    /// The number that pairs an entry with its return.
+    pub(crate) fn call(&self) -> Option<u64> {
+        match self {
+            Self::Hit { call, .. } => *call,
+            Self::Return { call, .. } => Some(*call),
+            Self::Syscall(syscall) | Self::SyscallReturn(syscall) => Some(syscall.0.call),
+            _ => None,
+        }
+    }
+
     /// Whether it says all that the record just before it did.
     pub(crate) fn repeats(&self, before: &Self) -> bool {
         matches!((before, self), (Self::Syscall(entry), Self::SyscallReturn(end)) if entry.0.call == end.0.call)

@@ -9,6 +9,7 @@ use hbp::{Captures, End, ErrorKind, Guest, News, Result};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use tokio::time::{sleep, timeout};
 
+use crate::count::Count;
 use crate::failure::{FAILED, Failure, GUEST_GONE, Outcome};
 use crate::options::{Format, Running, Subject};
 use crate::output::Output;
@@ -32,7 +33,7 @@ struct Session<'a, T> {
     next_hit: Option<Record>,
     next_news: Option<Record>,
     out: Output,
-    hits: u64,
+    count: Count,
     lost: u64,
 }
 
@@ -70,14 +71,14 @@ pub(crate) async fn run_describing<T, D: FnMut(T) -> Record + 'static>(
         next_hit: None,
         next_news: None,
         out: Output::new(io::stdout()),
-        hits: 0,
+        count: Count::new(running.count),
         lost: 0,
     };
     let (began, cpu_before) = (Instant::now(), cpu_time());
     notes.send(format!("hbp: armed in {}\n", session.name).into());
 
     let mut failure = None;
-    while failure.is_none() && !session.has_enough() && session.records.ended().is_none() {
+    while failure.is_none() && !session.count.is_over() && session.records.ended().is_none() {
         let left = running
             .duration
             .map_or(BATCH, |duration| duration.saturating_sub(began.elapsed()));
@@ -167,10 +168,6 @@ async fn drain(output: &Output, stop: &AtomicBool) -> bool {
 }
 
 impl<T> Session<'_, T> {
-    fn has_enough(&self) -> bool {
-        self.running.count.is_some_and(|count| self.hits >= count)
-    }
-
     /// Returns whether it took all that there is.
     fn copy_records(&mut self) -> io::Result<bool> {
         let (mut chunk, room) = (Vec::with_capacity(USUAL_CHUNK), self.out.room());
@@ -197,19 +194,23 @@ impl<T> Session<'_, T> {
     }
 
     fn next_record(&mut self) -> Option<Record> {
-        if self.has_enough() {
-            return None;
+        while !self.count.is_complete() {
+            let record = self.take_earliest()?;
+            if self.count.admits(&record.body) {
+                return Some(record);
+            }
         }
+        None
+    }
+
+    fn take_earliest(&mut self) -> Option<Record> {
         self.next_hit = self.next_hit.take().or_else(|| self.take_hit());
         self.next_news = self.next_news.take().or_else(|| self.take_news());
         let hit_time = self.next_hit.as_ref().map(|hit| hit.time);
         let earlier = |news: &mut Record| hit_time.is_none_or(|time| news.time <= time);
-        let record = self
-            .next_news
+        self.next_news
             .take_if(earlier)
-            .or_else(|| self.next_hit.take())?;
-        self.hits += u64::from(record.body.is_hit());
-        Some(record)
+            .or_else(|| self.next_hit.take())
     }
 
     fn take_news(&mut self) -> Option<Record> {

@@ -6,6 +6,8 @@ use std::time::Duration;
 use hbp::{CacheCounts, Stats};
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::text::counted;
+
 /// The processor time that this process has used.
 pub(crate) fn cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime)
@@ -14,17 +16,18 @@ pub(crate) fn cpu_time() -> Duration {
 }
 
 pub(crate) fn summary(stats: &Stats, cpu: Duration) -> String {
-    let mut text = format!("hbp: {} hits, ", stats.hits);
+    let mut text = format!("hbp: {}, ", counted(stats.hits, "hit"));
     if stats.recorded > 0 {
         let _ = write!(text, "{} of them recorded by Xen, ", stats.recorded);
     }
     if stats.returns > 0 {
-        let _ = write!(text, "{} returns, ", stats.returns);
+        let _ = write!(text, "{}, ", counted(stats.returns, "return"));
     }
     let _ = write!(
         text,
-        "{} events, {} lost; cost {cpu:.1?} of CPU",
-        stats.events, stats.lost
+        "{}, {} lost; cost {cpu:.1?} of CPU",
+        counted(stats.events, "event"),
+        stats.lost
     );
     if stats.hits > 0 {
         let hits = stats.hits as f64;
@@ -48,11 +51,9 @@ pub(crate) fn summary(stats: &Stats, cpu: Duration) -> String {
         let _ = write!(text, "\nhbp: cache hit rates: {}", rates.join(", "));
     }
     if stats.table_writes + stats.accessed_dirty_updates > 0 {
-        let (writes, updates) = (stats.table_writes, stats.accessed_dirty_updates);
-        let _ = write!(
-            text,
-            "\nhbp: page tables: {writes} writes, {updates} accessed or dirty updates"
-        );
+        let writes = counted(stats.table_writes, "write");
+        let updates = counted(stats.accessed_dirty_updates, "accessed or dirty update");
+        let _ = write!(text, "\nhbp: page tables: {writes}, {updates}");
     }
     text + "\n"
 }

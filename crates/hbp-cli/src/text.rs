@@ -79,7 +79,11 @@ impl Display for Body {
             }
             Self::Syscall(call) | Self::SyscallReturn(call) => call.fmt(f),
             Self::Lost { count } => {
-                write!(f, "-- {count} records were lost: the output is too slow")
+                write!(
+                    f,
+                    "-- {} lost: the output is too slow",
+                    counted(*count, "record")
+                )
             }
             Self::Pending { target, pid } => write!(f, "-- {target} is pending{}", within(pid)),
             Self::Live {
@@ -101,4 +105,9 @@ impl Display for Body {
             Self::Error { message } | Self::End { message, .. } => write!(f, "-- {message}"),
         }
     }
+}
+
+/// A number and a noun whose plural ends in s.
+pub(crate) fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -82,7 +82,7 @@ impl<T> Queue<T> {
             state.lost_reported += lost;
             let error = Error::new(
                 ErrorKind::Lost,
-                format!("{lost} values were lost because their queue was full"),
+                format!("a full queue lost {lost} of its values"),
             )
             .cure("take them faster, or ask for a longer or a lossless queue");
             return (Poll::Ready(Some(Err(error))), false);

@@ -59,7 +59,7 @@ fn text_shows_arguments_by_name_and_type_and_the_rest_goes_to_standard_error() {
         1
     );
     assert!(
-        ["hits", "events", "lost", "cost"]
+        ["hit", "event", "lost", "cost"]
             .iter()
             .all(|word| ran.notes.contains(word)),
         "{}",
@@ -72,10 +72,14 @@ fn a_return_follows_its_hit_in_one_process_and_news_keep_their_place() {
     let all = records("trace sim: do_sys_openat2 vfs_r* --returns --process nginx --count 3");
     assert_eq!(all[0]["kind"], "bound");
     let (hits, returns) = (of_kind(&all, "hit"), of_kind(&all, "return"));
-    assert_eq!((hits.len(), returns.len()), (3, 2));
+    assert_eq!((hits.len(), returns.len()), (3, 3));
     assert!(hits.iter().all(|hit| hit["process"] == "nginx"));
     assert!(hits.iter().any(|hit| hit["target"] == "vfs_read"));
-    assert_eq!(returns[0]["call"], hits[0]["call"]);
+    assert!(
+        hits.iter()
+            .zip(returns)
+            .all(|(hit, end)| hit["call"] == end["call"])
+    );
 }
 
 #[test]
@@ -145,4 +149,5 @@ fn a_system_call_has_its_arguments_and_shares_a_number_with_its_return() {
 
     let text = run("syscalls sim: --only close --count 2").out;
     assert!(text.contains("] close(3) = 0 #1\n"), "{text}");
+    assert!(text.ends_with("] close(3) = 0 #2\n"), "{text}");
 }
