@@ -3,9 +3,10 @@
 mod races;
 mod tables;
 
-use hbp::strategy::{Plan, Trap};
+use hbp::hiding::{Answer, Cover, Read};
+use hbp::strategy::{self, Plan, Trap};
 use hbp::testing::{Suite, check};
-use hbp::{Attach, Capabilities, ErrorKind, Guest, GuestInfo, Stopped, Strategy};
+use hbp::{Attach, Capabilities, ErrorKind, Guest, GuestInfo, Hiding, Stopped, Strategy};
 use hbp_kvmi_peer::Peer;
 use hbp_sim::Machine;
 
@@ -105,6 +106,36 @@ impl Strategy for Skip {
 fn a_wrong_strategy_fails_with_the_name_of_the_case() {
     let failure = check(Skip).unwrap_err().to_string();
     assert!(failure.contains("ordinary_ones_run_as_before"), "{failure}");
+}
+
+/// Interprets as far as it is let, and then gives an answer that may not fit.
+struct Greedy(Answer);
+
+impl Hiding for Greedy {
+    fn name(&self) -> &str {
+        "greedy"
+    }
+
+    fn cover(&self, _: &GuestInfo) -> hbp::Result<Cover> {
+        Ok(Cover::PreferShadow)
+    }
+
+    fn answer(&self, vcpu: &mut dyn Stopped, _: &Read) -> Answer {
+        while vcpu.interpret() {}
+        self.0
+    }
+}
+
+#[tokio::test]
+async fn an_interpreted_read_happens_once_whatever_the_answer() {
+    use Answer::*;
+    for answer in [SetRegisters, Emulate, FastStep, Step, Flip] {
+        let machine = Machine::builder().vcpus(2).build().unwrap();
+        let suite = Suite::on_model(&attached(&machine).await, &machine).unwrap();
+        let verdict = suite.check(strategy::Auto, Greedy(answer));
+        let costs = verdict.unwrap_or_else(|error| panic!("{answer:?}: {error}"));
+        assert_eq!(costs.read, 1, "{answer:?}");
+    }
 }
 
 #[tokio::test]

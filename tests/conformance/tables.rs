@@ -51,7 +51,6 @@ fn reading(strategy: &str, hiding: &str, can: Capabilities) -> (u64, Option<u64>
         "switch" | "repair" => (2, None),
         "flip" => (2, Some(2)),
         "auto" if can.views && strategy != "repair" => (1, Some(3)),
-        "auto" if !can.emulate_access => (2, None),
         _ => (1, None),
     }
 }

@@ -84,6 +84,8 @@ pub struct Read {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Answer {
+    /// [`Stopped::interpret`] has carried it out, and the vCPU goes on with the registers.
+    SetRegisters,
     /// The hypervisor's emulator is handed them.
     Emulate,
     /// It is stepped in the clean view, with no event afterwards.
@@ -228,6 +230,8 @@ impl Hiding for Auto {
         // A flip costs two round trips in all, so it pays from the second read on.
         if read.can_flip && read.earlier_reads > 0 {
             Answer::Flip
+        } else if vcpu.interpret() {
+            Answer::SetRegisters
         } else if vcpu.can_emulate() {
             Answer::Emulate
         } else {

@@ -23,7 +23,10 @@ pub trait Stopped {
     /// trapped or watched page, or store anywhere but through RSP, and any while the guest debugs.
     ///
     /// It can be called again for the following instructions. Then it also declines stores, and
-    /// stops before a breakpoint or at the end of the page. For a hiding mode it always declines.
+    /// stops before a breakpoint or at the end of the page.
+    ///
+    /// For a hiding mode it carries out only the instruction that stopped, with the original bytes,
+    /// and only if that read is its one access.
     fn interpret(&mut self) -> bool;
 
     /// Whether RIP is on a page that may not execute, where resuming would only stop again.

@@ -28,7 +28,11 @@ impl Engine {
         self.vcpus[id.index()].earlier_reads = read.earlier_reads.saturating_add(1);
 
         let mut stopped = Insight::new(self, id, Some(touches));
-        match way.mechanism.hiding.answer(&mut stopped, &read) {
+        let answer = way.mechanism.hiding.answer(&mut stopped, &read);
+        if stopped.is_past() {
+            return self.run(id);
+        }
+        match answer {
             Answer::Flip if read.can_flip => {
                 let vcpu = &mut self.vcpus[id.index()];
                 let now = fingerprint(&vcpu.event.registers);

@@ -1,16 +1,11 @@
 //! What strategies and hiding modes may ask of a stopped vCPU, and which shortcuts are safe.
 
-use hbp_core::{EventKind, Gpa, GuestMemory, Gva, Registers, Result, Rights, VcpuId};
-use hbp_emulate::Bus;
+use hbp_core::{EventKind, Gpa, Registers, Result, Rights, VcpuId};
 use hbp_strategy::Stopped;
-use hbp_views::{Ledger, View};
+use hbp_views::View;
 
 use super::Engine;
 use super::touches::{Touch, Touches, needs_real_cpu};
-
-/// How far from RSP a store still counts as one to the thread's own stack frame.
-const BELOW_RSP: u64 = 136;
-const ABOVE_RSP: u64 = 4096;
 
 /// A failure of the transport makes every answer here "no". The step that follows reports it.
 pub(super) struct Insight<'a> {
@@ -18,7 +13,7 @@ pub(super) struct Insight<'a> {
     id: VcpuId,
     /// Its accesses, if it stopped at a read of a hidden frame and not at a trap.
     reading: Option<&'a Touches>,
-    pub interpreted: bool,
+    interpreted: bool,
     emulable: Option<bool>,
     fast_steppable: Option<bool>,
 }
@@ -34,6 +29,13 @@ impl<'a> Insight<'a> {
             emulable: None,
             fast_steppable: None,
         }
+    }
+
+    /// Whether the instruction is done with. Whatever else was asked for, the vCPU then has to run,
+    /// so that the next one meets its own traps.
+    #[inline]
+    pub(super) fn is_past(&self) -> bool {
+        self.interpreted || self.engine.vcpus[self.id.index()].was_moved()
     }
 
     fn forget_answers(&mut self) {
@@ -65,7 +67,10 @@ impl Stopped for Insight<'_> {
     #[inline]
     fn interpret(&mut self) -> bool {
         let first = !self.interpreted && !self.engine.vcpus[self.id.index()].was_moved();
-        let done = self.reading.is_none() && self.engine.interpret(self.id, first).unwrap_or(false);
+        let done = match self.reading {
+            Some(touches) => self.engine.interpret_read(self.id, touches),
+            None => self.engine.interpret(self.id, first).unwrap_or(false),
+        };
         if done {
             self.interpreted = true;
             self.forget_answers();
@@ -91,92 +96,12 @@ impl Stopped for Insight<'_> {
     }
 }
 
-/// The memory of an instruction whose accesses were all checked beforehand.
-struct Checked<'a> {
-    ledger: &'a mut Ledger,
-    touches: &'a [Touch],
-}
-
-impl Bus for Checked<'_> {
-    #[inline]
-    fn load(&mut self, at: Gva, into: &mut [u8]) -> bool {
-        let touch = self
-            .touches
-            .iter()
-            .find(|t| t.address == at && t.length >= into.len());
-        touch.is_some_and(|touch| self.ledger.read(touch.at, into).is_ok())
-    }
-
-    #[inline]
-    fn store(&mut self, at: Gva, bytes: &[u8]) -> bool {
-        let fits = |t: &&Touch| t.address == at && t.length >= bytes.len() && t.writes();
-        let touch = self.touches.iter().find(fits);
-        touch.is_some_and(|touch| self.ledger.write(touch.at, bytes).is_ok())
-    }
-}
-
 impl Engine {
     /// Whether `view` lets all of `touches` through.
     #[inline]
     pub(super) fn allows(&self, view: View, touches: &Touches) -> bool {
         let allowed = |t: &Touch| self.ledger.rights(view, t.at.frame()).contains(t.access);
         touches.list.iter().all(allowed)
-    }
-
-    #[inline]
-    fn interpret(&mut self, id: VcpuId, first: bool) -> Result<bool> {
-        if needs_real_cpu(self.registers(id)) || !first && self.is_due_at_rip(id)? {
-            return Ok(false);
-        }
-        let mut touches = Touches::default();
-        self.list_touches(id, &mut touches)?;
-        let rsp = self.registers(id).rsp;
-        // If the monitor dies before its reply, the instruction runs again. Only a plain store to
-        // the thread's own stack can be made twice unnoticed.
-        let harmless = |touch: &Touch| {
-            let on_stack = touch.address.0.wrapping_sub(rsp).wrapping_add(BELOW_RSP) < ABOVE_RSP;
-            touch.marked && (!touch.writes() || first && on_stack && touch.access == Rights::WRITE)
-        };
-        if !touches.safe
-            || touches.crosses_pages
-            || !touches.list.iter().all(harmless)
-            || !self.allows(View::Armed, &touches)
-        {
-            return Ok(false);
-        }
-        let vcpu = &mut self.vcpus[id.index()];
-        let Some(fetched) = vcpu
-            .fetched
-            .as_ref()
-            .filter(|fetched| fetched.rest.is_none())
-        else {
-            return Ok(false);
-        };
-        let registers = &mut vcpu.event.registers;
-        let (page, frame) = (registers.ip().page(), fetched.at.frame());
-        let mut bus = Checked {
-            ledger: &mut self.ledger,
-            touches: &touches.list,
-        };
-        let instruction = fetched.instruction.as_ref();
-        if instruction.is_none_or(|found| found.execute(registers, &mut bus).is_err()) {
-            return Ok(false);
-        }
-        let next = registers.ip();
-        (vcpu.changed, vcpu.fetched) = (true, None);
-        vcpu.code = (next.page() == page).then(|| frame.at(next.offset()));
-        Ok(true)
-    }
-
-    /// Whether somebody has to be told before the instruction at RIP runs, or it has to be run by
-    /// the CPU so that its page counts as accessed.
-    fn is_due_at_rip(&mut self, id: VcpuId) -> Result<bool> {
-        let vcpu = &self.vcpus[id.index()];
-        let same_page = vcpu.event.registers.ip().page() == Gva(vcpu.trapped_at).page();
-        Ok(match self.locate(id)? {
-            Some(at) if same_page => self.sites.contains_key(&at) || self.is_execute_watched(at)?,
-            _ => true,
-        })
     }
 
     pub(super) fn on_unexecutable_page(&mut self, id: VcpuId) -> Result<bool> {

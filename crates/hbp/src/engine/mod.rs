@@ -13,6 +13,7 @@ mod decoded;
 mod follow;
 mod hide;
 mod insight;
+mod interpret;
 mod leave;
 mod lifecycle;
 mod memory;

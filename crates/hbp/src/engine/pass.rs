@@ -73,16 +73,15 @@ impl Engine {
     fn carry_out(&mut self, id: VcpuId, way: &Way) -> Result<()> {
         let mut stopped = Insight::new(self, id, None);
         let plan = way.mechanism.strategy.pass(&mut stopped);
-        let interpreted = stopped.interpreted;
+        if stopped.is_past() {
+            return self.run(id);
+        }
         let safe = match plan {
             Plan::Emulate => stopped.can_emulate(),
             Plan::FastStep => stopped.can_fast_step(),
             _ => false,
         };
-        if interpreted || self.vcpus[id.index()].was_moved() {
-            // The next instruction has to meet its own traps, whatever the plan.
-            self.run(id)
-        } else if !safe {
+        if !safe {
             self.step_over(id, None);
             Ok(())
         } else if plan == Plan::Emulate {
