@@ -57,3 +57,18 @@ pub(crate) fn summary(stats: &Stats, cpu: Duration) -> String {
     }
     text + "\n"
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_count_of_one_is_singular() {
+        let mut stats = Stats::default();
+        (stats.hits, stats.returns, stats.events) = (1, 1, 2);
+        assert_eq!(
+            summary(&stats, Duration::from_millis(1)),
+            "hbp: 1 hit, 1 return, 2 events, 0 lost; cost 1.0ms of CPU, 1.0ms and 2.00 events a hit\n"
+        );
+    }
+}

@@ -24,6 +24,29 @@ struct Ran {
     notes: String,
 }
 
+impl Ran {
+    /// Whether the notes have the summary's line, whatever its counts.
+    fn sums_up(&self) -> bool {
+        self.notes.lines().any(|line| {
+            let words = Vec::from_iter(line.split(' '));
+            matches!(
+                words[..],
+                [
+                    "hbp:",
+                    _,
+                    "hit," | "hits,",
+                    _,
+                    "event," | "events,",
+                    _,
+                    "lost;",
+                    "cost",
+                    ..
+                ]
+            )
+        })
+    }
+}
+
 impl From<Output> for Ran {
     fn from(output: Output) -> Self {
         Self {

@@ -58,13 +58,7 @@ fn text_shows_arguments_by_name_and_type_and_the_rest_goes_to_standard_error() {
             .count(),
         1
     );
-    assert!(
-        ["hit", "event", "lost", "cost"]
-            .iter()
-            .all(|word| ran.notes.contains(word)),
-        "{}",
-        ran.notes
-    );
+    assert!(ran.sums_up(), "{}", ran.notes);
 }
 
 #[test]

@@ -24,7 +24,7 @@ fn a_signal_ends_it_in_good_order_however_often_it_comes() {
         (0..2).for_each(|_| kill_process(Pid::from_child(&child), signal).unwrap());
         let ran = Ran::from(child.wait_with_output().unwrap());
         assert_eq!(ran.status, Some(0));
-        assert!(ran.notes.contains(" lost; "), "{}", ran.notes);
+        assert!(ran.sums_up(), "{}", ran.notes);
     }
 }
 
