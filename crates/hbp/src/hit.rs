@@ -230,9 +230,16 @@ impl Hit<'_> {
     }
 
     /// Writes all of `bytes` or none. A process's read-only pages are refused, since other
-    /// processes may share them.
+    /// processes may share them. So is the kernel's memory at a hit in user mode, where the process
+    /// chooses every pointer. At a hit in the kernel, check a pointer that came from a process
+    /// with [`Gva::is_kernel`] first.
     pub fn write(&mut self, at: impl Into<Gva>, bytes: &[u8]) -> Result<()> {
         let at = at.into();
+        if at.is_kernel() && self.registers().cpl != 0 {
+            let cause = format!("{at} is the kernel's, and the hit is in user mode");
+            return Err(Error::new(ErrorKind::Unreadable, cause)
+                .cure("if the process did not choose that address, use `Guest::write`"));
+        }
         self.link
             .with_engine(|engine| engine.write(engine.space_at_hit(self.vcpu(), at), at, bytes))
     }

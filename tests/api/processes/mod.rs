@@ -1,6 +1,7 @@
 //! Following one process, on the model's Linux.
 
 mod bindings;
+mod forgery;
 mod libraries;
 mod pages;
 mod returns;
@@ -18,14 +19,14 @@ use crate::attached;
 const PATIENCE: Duration = Duration::from_secs(20);
 
 /// Boots on two vCPUs, and attaches.
-async fn boot(linux: LinuxBuilder) -> (Linux, Guest) {
+pub(crate) async fn boot(linux: LinuxBuilder) -> (Linux, Guest) {
     let machine = Machine::builder().vcpus(2).build().unwrap();
     let linux = linux.boot_on(machine).unwrap();
     let guest = attached(linux.machine()).await;
     (linux, guest)
 }
 
-async fn leave(linux: &Linux, guest: &Guest) {
+pub(crate) async fn leave(linux: &Linux, guest: &Guest) {
     guest.detach().await.unwrap();
     assert_eq!(linux.machine().snapshot().leftovers(), [""; 0]);
 }
@@ -37,7 +38,7 @@ fn call_user<const N: usize>(thread: &Thread, function: Gva, arguments: [u64; N]
 }
 
 #[track_caller]
-fn taken<T>(captures: &mut Captures<T>) -> Vec<T> {
+pub(crate) fn taken<T>(captures: &mut Captures<T>) -> Vec<T> {
     Vec::from_iter(std::iter::from_fn(|| captures.try_next()).map(Result::unwrap))
 }
 

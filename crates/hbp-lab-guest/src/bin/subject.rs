@@ -46,6 +46,8 @@ global_asm!(
     // Returns its argument, by counting down to zero.
     "function subject_recurse; xor eax, eax; test edi, edi; jz 2f",
     "dec edi; call subject_recurse; inc eax; 2: ret",
+    // Enters `subject_forged` as if the call had come from its argument.
+    "function subject_forge; push rdi; function subject_forged; pop rax; ret",
     "function subject_fork; push rax; call fork@PLT; pop rcx; ret",
     "function subject_leap; test esi, esi; jnz 2f; ret; 2: push rax; call longjmp@PLT",
     // `if (!setjmp(buffer)) subject_leap(buffer, leap);`
@@ -58,6 +60,7 @@ global_asm!(
 unsafe extern "C" {
     safe fn subject_tick(mark: u64) -> u64;
     safe fn subject_recurse(depth: u64) -> u64;
+    safe fn subject_forge(caller: u64) -> u64;
     fn subject_fork() -> i32;
     fn subject_try(buffer: *mut [u64; 32], leap: u64);
     fn syscall(number: u64, ...) -> i64;
@@ -98,6 +101,7 @@ fn run(command: &str, n: u64, code: u64) -> io::Result<u64> {
         "exec" => return Err(Command::new("/bin/subject").exec()),
         "exit" => process::exit(n as i32),
         "recurse" => return Ok(subject_recurse(n)),
+        "forge" => return Ok(subject_forge(n)),
         // SAFETY: the buffer is larger than a `jmp_buf`, and the jump leaves no Rust frame.
         "leap" => unsafe { subject_try(&mut [0; 32], n) },
         "library" => call_library(n),

@@ -60,7 +60,7 @@ impl Linux {
             Ok((loaded.dynamic_symbols(&mut reader, base)?, base))
         };
         let (table, base) = read().map_err(|error: Error| error.context(&file.name))?;
-        table.select(pattern, base, &file.name).map(Some)
+        file.check_in_user_space(table.select(pattern, base, &file.name)?)
     }
 
     pub(super) fn executable_symbols(
@@ -92,9 +92,8 @@ impl Linux {
             };
             match unless_host_failed(reader.check_build(ours, pattern))? {
                 Ok(()) => {
-                    return ours
-                        .locate(pattern, file.base(&contents.segments)?)
-                        .map(Some);
+                    let base = file.base(&contents.segments)?;
+                    return file.check_in_user_space(ours.locate(pattern, base)?);
                 }
                 Err(error) if is_namesake => refusal = Some(error.context(&file.name)),
                 Err(_) => {}
@@ -137,6 +136,19 @@ impl Linux {
 }
 
 impl MappedFile {
+    /// A process can forge its files, and must not get hbp to change the kernel for it.
+    fn check_in_user_space(&self, symbols: Vec<Symbol>) -> Result<Option<Vec<Symbol>>> {
+        let Some(stray) = symbols.iter().find(|symbol| symbol.address.is_kernel()) else {
+            return Ok(Some(symbols));
+        };
+        let cause = format!(
+            "{} claims that `{}` lies in the kernel",
+            self.name, stray.name
+        );
+        Err(Error::new(ErrorKind::BadGuestData, cause)
+            .cure("the file is damaged or forged: name an address in the process instead"))
+    }
+
     /// Where the file's first byte is mapped, which is what ASLR chose.
     fn base(&self, segments: &[Segment]) -> Result<Gva> {
         let offset = self.code.file_offset;

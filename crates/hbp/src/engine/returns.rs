@@ -72,7 +72,8 @@ impl Engine {
             true => self.current(id)?.map(|(_, ids)| ids),
             false => None,
         };
-        let Some(returns_to) = returns_to else {
+        // A process can forge its stack, and so choose any byte of the kernel for an int3.
+        let Some(returns_to) = returns_to.filter(|to| to.is_kernel() == address.is_kernel()) else {
             return Ok(None);
         };
         if !self.trap_return(

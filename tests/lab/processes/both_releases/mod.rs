@@ -25,5 +25,6 @@ async fn a_process_is_followed_in_user_space() {
     user_space::a_library_is_trapped_each_time_it_is_loaded(&hbp).await;
     user_space::a_watch_denies_writes_to_its_bytes_alone(&hbp).await;
     returns::they_match_through_recursion_longjmp_and_fork(&hbp).await;
+    returns::a_forged_one_is_not_trapped_in_the_kernel(&hbp).await;
     hbp.detach().await.unwrap();
 }

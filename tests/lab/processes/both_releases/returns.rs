@@ -62,3 +62,20 @@ pub(super) async fn they_match_through_recursion_longjmp_and_fork(hbp: &Guest) {
     assert!(matches!(forks[2..], [(call, Some(child))] if call == n + 6 && child > subject.pid));
     subject.exit(0);
 }
+
+pub(super) async fn a_forged_one_is_not_trapped_in_the_kernel(hbp: &Guest) {
+    let mut subject = Subject::start();
+    let callers = hbp.breakpoint("vfs_read").pid(subject.pid);
+    let callers = callers.capture(|hit| hit.read_u64(hit.registers().rsp));
+    let mut callers = callers.await.unwrap();
+    subject.ask("tick 0");
+    subject.ask("tick 0");
+    let after_a_kernel_call = taken(&mut callers)[0];
+    callers.remove().await;
+
+    let calls = hbp.breakpoint(in_file("subject_forged")).pid(subject.pid);
+    let mut calls = calls.returns().capture(|hit| Ok(hit.call())).await.unwrap();
+    subject.ask(&format!("forge {after_a_kernel_call}"));
+    assert_eq!(taken(&mut calls), [None]);
+    subject.exit(0);
+}
