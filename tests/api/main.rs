@@ -1,6 +1,7 @@
 //! The public API, on the model machine.
 
 mod hits;
+mod modules;
 mod processes;
 mod records;
 mod safety;

@@ -101,6 +101,12 @@ pub trait Os: Sealed + Send + Sync {
         pattern: &str,
     ) -> Result<Option<Vec<Symbol>>>;
 
+    /// Where to trap the kernel to learn that a module of its own has come or gone: before one
+    /// starts, and before its memory is freed. Empty where that is not known.
+    fn module_hooks(&self) -> Vec<Gva> {
+        Vec::new()
+    }
+
     /// The symbols of `file` that fit `pattern`, where `task`'s process has mapped it. `None` if it
     /// has not yet. A mapped file of that name from another build is refused.
     fn file_symbols(

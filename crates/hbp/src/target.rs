@@ -124,7 +124,15 @@ impl Goal {
     }
 
     pub(crate) fn may_be_entry(&self) -> bool {
-        !matches!(self.spot, Spot::Symbol { offset: 1.., .. })
+        self.offset() == 0
+    }
+
+    /// How far it lies into each symbol that it matches.
+    pub(crate) fn offset(&self) -> u64 {
+        match self.spot {
+            Spot::Symbol { offset, .. } => offset,
+            _ => 0,
+        }
     }
 
     pub(crate) fn file(&self) -> Option<&Executable> {

@@ -132,6 +132,11 @@ impl Os for Linux {
         self.kernel_module_symbols(memory, module, pattern)
     }
 
+    fn module_hooks(&self) -> Vec<Gva> {
+        let address = |name| self.symbols.address(name);
+        modules::HOOKS.into_iter().filter_map(address).collect()
+    }
+
     fn file_symbols(
         &self,
         memory: &mut dyn GuestMemory,

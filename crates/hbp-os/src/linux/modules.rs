@@ -12,8 +12,11 @@ use crate::table::{SymbolTable, TableBuilder};
 
 const MODULE_NAME_SIZE: usize = 56;
 const SYMBOL_NAME_LIMIT: usize = 512;
-/// The states of a module that runs or is about to. Later ones are going or unformed.
-const LIVE_OR_COMING: std::ops::RangeInclusive<u32> = 0..=1;
+/// The states of a module whose code can run: live, coming and going. The next is unformed.
+const CAN_RUN: std::ops::RangeInclusive<u32> = 0..=2;
+/// At the first a new module is coming, and at the second an old one is unformed again. The kernel
+/// keeps the first from being inlined, and calls the second from another file.
+pub(super) const HOOKS: [&str; 2] = ["do_init_module", "module_arch_cleanup"];
 
 impl Linux {
     pub(super) fn kernel_module_symbols(
@@ -37,7 +40,7 @@ impl Linux {
         for module in self.kernel.list(memory, head, field("list")?, "modules")? {
             let name: [u8; MODULE_NAME_SIZE] = self.kernel.bytes(memory, module + name)?;
             if until_nul(&name) == wanted.as_bytes()
-                && LIVE_OR_COMING.contains(&self.kernel.u32(memory, module + state)?)
+                && CAN_RUN.contains(&self.kernel.u32(memory, module + state)?)
             {
                 // This table leaves out the code that is freed once the module has started.
                 let table = self.module_table(memory, module + field("core_kallsyms")?)?;

@@ -34,7 +34,7 @@ const SYSTEM_CALL: &[u8] = &[
 ];
 
 #[rustfmt::skip]
-pub(super) const FUNCTIONS: [Function; 10] = [
+pub(super) const FUNCTIONS: [Function; 12] = [
     Function { name: "do_sys_openat2", result: "long", body: RETURN_3,
         parameters: &[("int", "dfd"), ("const char *", "filename"), ("struct open_how *", "how")] },
     Function { name: "vfs_read", result: "long", body: RETURN_THIRD,
@@ -48,6 +48,8 @@ pub(super) const FUNCTIONS: [Function; 10] = [
     Function { name: "finalize_exec", result: "void", body: RETURN_0, parameters: &[("struct linux_binprm *", "bprm")] },
     Function { name: "perf_event_mmap", result: "void", body: RETURN_0, parameters: &[("struct vm_area_struct *", "vma")] },
     Function { name: "acct_collect", result: "void", body: RETURN_0, parameters: &[("long", "exitcode"), ("int", "group_dead")] },
+    Function { name: "do_init_module", result: "int", body: RETURN_0, parameters: &[("struct module *", "mod")] },
+    Function { name: "module_arch_cleanup", result: "void", body: RETURN_0, parameters: &[("struct module *", "mod")] },
 ];
 
 /// An image that is in a machine's memory.
@@ -208,6 +210,7 @@ impl Image {
         self.define(&mut data, "_sdata", &[]);
         self.define(&mut data, "init_top_pgt", &[0; 2 * PAGE_SIZE]);
         self.define(&mut data, "init_task", &vec![0; TASK.size() as usize]);
+        self.define(&mut data, "modules", &[0; 16]);
         self.define(&mut data, "__per_cpu_offset", &vec![0; 8 * vcpus]);
         for (name, value) in [
             ("nr_cpu_ids", vcpus as u64),

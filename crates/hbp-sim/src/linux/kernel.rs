@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 use super::LinuxBuilder;
 use super::files::{Area, CachedFile};
 use super::image::{CURRENT_TASK, Image};
+use super::modules::Slot;
 use super::structures::{MM, Structure};
 use super::tasks::{Process, Task};
 use crate::{Machine, PAGE, Page, invalid};
@@ -26,6 +27,7 @@ pub(super) struct Kernel {
     pub(super) processes: FxHashMap<u32, Process>,
     pub(super) next_id: u32,
     pub(super) files: Vec<CachedFile>,
+    pub(super) modules: Vec<Slot>,
     /// The roots of address spaces that have ended. As in Linux, new ones reuse them.
     pub(super) free_roots: Vec<Root>,
     /// The next free byte of the heap.
@@ -60,6 +62,7 @@ impl Kernel {
             processes: FxHashMap::default(),
             next_id: 1,
             files: Vec::new(),
+            modules: Vec::new(),
             free_roots: Vec::new(),
             heap: Gva(0),
             user_data: machine.allocate(USER_DATA_PAGES)?.at(0),
@@ -70,6 +73,8 @@ impl Kernel {
             kernel.image.known("high_memory"),
             machine.direct(Gpa(memory)).0,
         )?;
+        let modules = kernel.image.known("modules");
+        kernel.join(modules, modules)?;
         for vcpu in (0..vcpus).map(VcpuId) {
             kernel.start_vcpu(vcpu)?;
         }

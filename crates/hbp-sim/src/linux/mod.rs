@@ -22,6 +22,7 @@ mod image;
 mod kallsyms;
 mod kernel;
 mod library;
+mod modules;
 mod structures;
 mod tasks;
 mod thread;

@@ -56,9 +56,17 @@ pub(super) const MAPPING: Structure = structure("address_space", &[("host", 1), 
 pub(super) const XA_NODE: Structure = structure("xa_node", &[("shift", 1), ("slots", 64)]);
 pub(super) const PAGE: Structure = structure("page", &[("flags", 3), ("mapping", 1), ("index", 4)]);
 pub(super) const PG_UPTODATE: u32 = 3;
+#[rustfmt::skip]
+pub(super) const MODULE: Structure = structure("module", &[
+    ("state", 1), ("list", 2), ("name", 7), ("core_kallsyms", 4),
+]);
+#[rustfmt::skip]
+pub(super) const MODULE_SYMBOLS: Structure = structure("mod_kallsyms", &[
+    ("symtab", 1), ("num_symtab", 1), ("strtab", 1), ("typetab", 1),
+]);
 
 /// All but `mm_struct`, which depends on the release.
-pub(super) const ALL: [Structure; 15] = [
+pub(super) const ALL: [Structure; 17] = [
     TASK,
     SIGNAL,
     CRED,
@@ -70,6 +78,8 @@ pub(super) const ALL: [Structure; 15] = [
     MAPPING,
     XA_NODE,
     PAGE,
+    MODULE,
+    MODULE_SYMBOLS,
     structure("path", &[("dentry", 1)]),
     structure("qstr", &[("name", 1)]),
     structure("xarray", &[("xa_head", 1)]),

@@ -15,7 +15,7 @@ const ARGUMENT_ROOM: u64 = 1024;
 /// A thread of the guest. It runs only when told to, and on one vCPU at a time.
 #[derive(Clone, Debug)]
 pub struct Thread {
-    linux: Linux,
+    pub(super) linux: Linux,
     pid: u32,
     tid: u32,
     vcpu: VcpuId,

@@ -26,6 +26,8 @@ pub(super) enum Role {
     Hook(Hook),
     /// Reports every new program, while a probe waits for one by name.
     Await,
+    /// Reports that a kernel module has come or is going.
+    Modules,
     /// Reports a `longjmp`, which unwinds calls whose returns are awaited.
     Jump,
     Watch(WatchPart),
@@ -92,6 +94,19 @@ impl Anchor {
             self.role,
             Role::Entry | Role::Watch(WatchPart { offset: 0, .. })
         )
+    }
+
+    /// The news of where it lies now.
+    pub(super) fn whereabouts(&self) -> News {
+        let (target, pid) = (self.name.to_string(), self.process);
+        match self.at {
+            Some(physical) => News::Armed {
+                target,
+                pid,
+                physical,
+            },
+            None => News::Pending { target, pid },
+        }
     }
 
     fn claims(&self, at: Gpa) -> ArrayVec<Claim, 3> {
@@ -161,8 +176,7 @@ impl Engine {
         }
         let anchor = &self.anchors[&id];
         if anchor.at.is_none() && anchor.makes_news() {
-            let (target, pid) = (anchor.name.to_string(), anchor.process);
-            self.news.push(News::Pending { target, pid });
+            self.news.push(anchor.whereabouts());
         }
         Ok(id)
     }

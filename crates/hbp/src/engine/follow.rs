@@ -6,7 +6,6 @@ use hbp_views::Claim;
 
 use super::Engine;
 use super::anchors::{AnchorId, Place, Role};
-use crate::News;
 
 /// Each round guards one more level, unless the guest keeps changing its tables meanwhile.
 const MOST_ROUNDS: usize = 16;
@@ -53,15 +52,7 @@ impl Engine {
         if let Some(anchor) = self.anchors.get(&id).filter(|anchor| anchor.makes_news())
             && anchor.at != before
         {
-            let (target, pid) = (anchor.name.to_string(), anchor.process);
-            self.news.push(match anchor.at {
-                Some(physical) => News::Armed {
-                    target,
-                    pid,
-                    physical,
-                },
-                None => News::Pending { target, pid },
-            });
+            self.news.push(anchor.whereabouts());
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hbp_core::{Error, ErrorKind, Result, VcpuId};
+use hbp_core::{Error, ErrorKind, Gva, Result, VcpuId};
 use hbp_os::{Family, Hook, Lifecycle, Task};
 use hbp_strategy::{Mechanism, hiding, strategy};
 
@@ -63,19 +63,31 @@ impl Engine {
     }
 
     fn hook(&mut self, probe: ProbeId, hook: Hook, role: Role, bound: bool) -> Result<AnchorId> {
-        let os = self.kernel.clone()?;
-        let place = self.place_of(os.kernel_space(), os.hook_address(hook)?)?;
+        let address = self.kernel.clone()?.hook_address(hook)?;
+        self.hook_at(probe, address, role, bound)
+    }
+
+    /// Traps a kernel function for hbp's own use.
+    pub(super) fn hook_at(
+        &mut self,
+        probe: ProbeId,
+        address: Gva,
+        role: Role,
+        bound: bool,
+    ) -> Result<AnchorId> {
+        let space = self.kernel_space()?;
+        let place = self.place_of(space, address)?;
         let mechanism =
             Mechanism::new(Arc::new(strategy::Auto), Arc::new(hiding::Auto), &self.info)?;
         let way = Way::new(mechanism, bound, false, &self.info).yielding();
         let mut anchor = Anchor::new(
             probe,
             role,
-            format!("the {hook:?} hook").into(),
+            format!("hbp's own hook at {address}").into(),
             Arc::new(way),
             place,
         );
-        anchor.scoped = role != Role::Await;
+        anchor.scoped = matches!(role, Role::Hook(_));
         self.add_anchor(anchor)
     }
 
@@ -179,6 +191,8 @@ impl Engine {
         for index in std::mem::take(&mut member.unresolved) {
             let goal = &request.goals[index];
             match self.anchor_goal(probe, goal, Some(owner)) {
+                // It lies in a kernel module, and so is not this member's alone.
+                Ok(Some(anchors)) if anchors.is_empty() => {}
                 Ok(Some(mut anchors)) => {
                     anchors.extend(self.hook_file_jumps(probe, goal, owner)?);
                     resolved.push((index, anchors));

@@ -17,6 +17,7 @@ mod interpret;
 mod leave;
 mod lifecycle;
 mod memory;
+mod modules;
 mod notice;
 mod offload;
 mod offsets;

@@ -109,6 +109,7 @@ impl Engine {
             (Role::Return, _) => return self.end_call(id, probe, due.anchor),
             (Role::Hook(hook), _) => return self.lifecycle(id, probe, hook).map(|()| None),
             (Role::Await, _) => return self.arrival(id, probe).map(|()| None),
+            (Role::Modules, _) => return self.modules_changed(probe).map(|()| None),
             (Role::Jump, _) => return self.jump(id, probe).map(|()| None),
             (Role::Watch(_), None) => return Ok(None),
         };

@@ -9,6 +9,7 @@ use hbp_strategy::{Hiding, Mechanism, Strategy, hiding, strategy};
 
 use super::Engine;
 use super::anchors::AnchorId;
+use super::modules::ModuleGoals;
 use super::returns::Returns;
 use super::scope::{Scope, Selector};
 use super::way::Way;
@@ -102,6 +103,7 @@ pub(super) struct Probe {
     pub anchors: BTreeSet<AnchorId>,
     pub scope: Option<Scope>,
     pub returns: Returns,
+    pub modules: ModuleGoals,
 }
 
 impl Engine {
@@ -140,6 +142,7 @@ impl Engine {
             anchors: BTreeSet::new(),
             scope,
             returns: Returns::default(),
+            modules: ModuleGoals::new(),
         };
         self.probes.insert(id, probe);
         self.anchor_shared_goals(id)?;
@@ -180,6 +183,9 @@ impl Engine {
             self.serving = true;
         }
         self.catch_up()?;
+        // A module may have gone before the hooks were there to tell.
+        self.ledger.end_event();
+        self.modules_changed(id)?;
         self.update_root_reports()
     }
 

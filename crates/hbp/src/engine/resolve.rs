@@ -46,7 +46,8 @@ impl Engine {
         Ok(())
     }
 
-    /// `None` if the goal's module is not loaded yet.
+    /// `None` if the goal's module is not loaded yet. The anchors in a kernel module that is
+    /// followed are left out, since they come and go with it.
     pub(super) fn anchor_goal(
         &mut self,
         id: ProbeId,
@@ -87,33 +88,66 @@ impl Engine {
                     found.trust =
                         self.check_offset(&function, address.0 - function.address.0, None, owner)?;
                 }
-                vec![found]
+                found
             }
-            Spot::Symbol {
-                module,
-                pattern,
-                offset,
-            } => {
-                let Some(symbols) = self.look_up(goal, module, pattern, owner)? else {
+            Spot::Symbol { module, .. } => {
+                let Some(symbols) = self.look_up(goal, owner)? else {
                     return Ok(None);
                 };
-                self.at_offset(goal, symbols, *offset, watch.is_some(), owner)?
+                let in_kernel = symbols.iter().all(|symbol| symbol.address.is_kernel());
+                return match module {
+                    Module::Loaded(_) if in_kernel && self.can_follow_modules() => {
+                        self.follow_module(id, goal, symbols).map(|()| Vec::new())
+                    }
+                    _ => self.anchor_symbols(id, goal, &symbols, owner),
+                }
+                .map(Some);
             }
         };
-        let mut anchors = Vec::new();
-        for found in found {
-            self.anchor_virtual(id, found, owner, &mut anchors)?;
-        }
-        Ok(Some(anchors))
+        self.anchor_all(id, vec![found], owner).map(Some)
     }
 
-    fn look_up(
+    pub(super) fn anchor_symbols(
+        &mut self,
+        id: ProbeId,
+        goal: &Goal,
+        symbols: &[Symbol],
+        owner: Option<Owner>,
+    ) -> Result<Vec<AnchorId>> {
+        let is_watch = self.probes[&id].request.watch.is_some();
+        let found = self.at_offset(goal, symbols, goal.offset(), is_watch, owner)?;
+        self.anchor_all(id, found, owner)
+    }
+
+    /// Anchors all of them, or none.
+    fn anchor_all(
+        &mut self,
+        id: ProbeId,
+        found: Vec<Found>,
+        owner: Option<Owner>,
+    ) -> Result<Vec<AnchorId>> {
+        let mut anchors = Vec::new();
+        for found in found {
+            if let Err(error) = self.anchor_virtual(id, found, owner, &mut anchors) {
+                anchors.into_iter().for_each(|id| self.remove_anchor(id));
+                return Err(error);
+            }
+        }
+        Ok(anchors)
+    }
+
+    /// `None` if the goal's module is not loaded, or it is an address.
+    pub(super) fn look_up(
         &mut self,
         goal: &Goal,
-        module: &Module,
-        pattern: &str,
         owner: Option<Owner>,
     ) -> Result<Option<Vec<Symbol>>> {
+        let Spot::Symbol {
+            module, pattern, ..
+        } = &goal.spot
+        else {
+            return Ok(None);
+        };
         let (os, task) = (self.find_kernel()?, owner.map(|owner| owner.task));
         match (module, task) {
             (Module::Kernel, _) => os.symbols(pattern).map(Some),
@@ -128,7 +162,7 @@ impl Engine {
     fn at_offset(
         &mut self,
         goal: &Goal,
-        symbols: Vec<Symbol>,
+        symbols: &[Symbol],
         offset: u64,
         data: bool,
         owner: Option<Owner>,

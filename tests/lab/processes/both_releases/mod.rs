@@ -1,6 +1,7 @@
 //! Finding the kernel takes seconds, so these cases share two attachments.
 
 mod bindings;
+mod modules;
 mod returns;
 mod system_calls;
 mod user_space;
@@ -14,6 +15,7 @@ async fn a_process_is_followed_through_the_kernel() {
     returns::a_blocking_call_returns_under_tripwire(&hbp).await;
     system_calls::the_odd_ones_are_decoded(&hbp).await;
     system_calls::the_others_cost_nothing_with_only(&hbp).await;
+    modules::a_breakpoint_moves_with_its_module_and_spares_its_successor(&hbp).await;
     hbp.detach().await.unwrap();
 }
 
