@@ -1,4 +1,4 @@
-//! The model's Linux and Windows, each with a few processes, threads and libraries.
+//! The model's Linux and Windows, each with a few processes, threads, libraries and kernel modules.
 
 use std::sync::Arc;
 
@@ -30,6 +30,9 @@ impl Guest {
         let cat = linux.spawn("cat")?;
         cat.map(&library)?;
         cat.fork()?.spawn_thread()?;
+        for name in ["driver", "other"] {
+            cat.load_module(name, &[("open", RET), ("close", RET)])?;
+        }
         let guest = Self::of(linux.machine(), library.name(), library.bytes().into())?;
         Ok((guest, linux))
     }

@@ -64,7 +64,9 @@ pub(crate) fn about_processes(
         names(os.module_symbols(memory, Some(task), "sample", "*"));
         names(os.file_symbols(memory, task, library, "*"));
     }
-    names(os.module_symbols(memory, None, "driver", "opem"));
+    for pattern in ["*", "opem"] {
+        names(os.module_symbols(memory, None, "driver", pattern));
+    }
     let mut hit = vcpu.clone();
     hit.rdi = current.map_or(0, |task| task.0.0);
     hit.rcx = hit.rdi;

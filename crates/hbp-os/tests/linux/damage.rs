@@ -47,6 +47,7 @@ fn busy_guest(release: Release) -> (Linux, Damaged, Registers) {
     let cat = linux.spawn("cat").unwrap();
     cat.map(&libc(1)).unwrap();
     cat.fork().unwrap().spawn_thread().unwrap();
+    cat.load_module("net", &[("transmit", &[0xc3])]).unwrap();
     let mut guest = linux.machine().connect();
     let vcpu = guest.registers(VcpuId(0)).unwrap();
     (
@@ -75,6 +76,8 @@ fn ask_everything(os: &dyn Os, memory: &mut Damaged, vcpu: &Registers) -> String
     {
         note(Ok(parameter.name + &parameter.type_name));
     }
+    let in_module = os.module_symbols(memory, None, "net", "*");
+    note(in_module.map(Option::unwrap_or_default).map(names));
     let current = os.current_task(memory, vcpu);
     for task in os
         .processes(memory)
@@ -176,7 +179,8 @@ fn damaged_lists_trees_and_libraries_are_survived() {
     for release in [Release::V5_10, Release::V6_12] {
         let (linux, mut memory, vcpu) = busy_guest(release);
         let Monitor { os, .. } = Monitor::of(&linux);
-        assert!(ask_everything(&*os, &mut memory, &vcpu).contains("getpid"));
+        let said = ask_everything(&*os, &mut memory, &vcpu);
+        assert!(said.contains("getpid") && said.contains("transmit"));
         let places: Vec<_> = memory.fields.iter().copied().collect();
         // Pointers to other fields make loops and confuse types.
         let pointers: Vec<_> = places
