@@ -4,11 +4,9 @@ use std::collections::BTreeMap;
 
 use hbp_core::{Error, ErrorKind, Gpa, Gva, Registers, Result, VcpuId};
 
+use crate::access::{Access, RESUME_FLAG, Write};
 use crate::qmp::Qmp;
-use crate::registers;
 use crate::stub::{self, Owner, Stop, Stub};
-
-const RESUME_FLAG: u64 = 1 << 16;
 
 pub(crate) struct Control {
     pub stub: Stub,
@@ -18,8 +16,8 @@ pub(crate) struct Control {
     /// Whether hbp has paused the guest, and whether somebody else has.
     pub paused: bool,
     pub paused_by_other: bool,
-    /// The old and the new registers of each reply whose thread had left its breakpoint for an interrupt.
-    postponed: Vec<(Registers, Registers)>,
+    pub access: Access,
+    is_kvm: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,7 +35,7 @@ pub(crate) enum State {
 
 impl Control {
     /// Adds the stub, which stops the guest.
-    pub(crate) fn take(qmp: &mut Qmp) -> Result<Self> {
+    pub(crate) fn take(qmp: &mut Qmp, is_kvm: bool) -> Result<Self> {
         let mut owner = stub::owner(qmp)?;
         if let Owner::Dead(device) = &owner {
             stub::remove(qmp, device)?;
@@ -59,7 +57,8 @@ impl Control {
             state: State::Stopped(None),
             paused: false,
             paused_by_other,
-            postponed: Vec::new(),
+            access: Access::new(qmp),
+            is_kvm,
         })
     }
 
@@ -75,7 +74,7 @@ impl Control {
 
     /// Drops what was meant for a boot that has ended.
     pub(crate) fn forget_boot(&mut self) {
-        self.postponed.clear();
+        self.access.retain(|_| false);
         self.paused = false;
     }
 
@@ -136,16 +135,15 @@ impl Control {
     /// The vCPU that has a new event, whether that ends a step, and its registers.
     pub(crate) fn take_event(
         &mut self,
-        uses_resume_flag: bool,
+        qmp: &mut Qmp,
     ) -> Result<Option<(VcpuId, bool, &Registers)>> {
         let State::Trapped(vcpu, stepped) = self.state else {
             return Ok(None);
         };
-        let answers = self.stub.ask(&[&thread(vcpu), "g"])?;
+        let registers = self.access.read(&mut self.stub, qmp, vcpu, !stepped)?;
         self.stub.stop = None;
-        let registers = parse_registers(&answers[1])?;
         // A stop can come late, when its vCPU has been let past the breakpoint already.
-        if uses_resume_flag
+        if self.is_kvm
             && !stepped
             && registers.rflags & RESUME_FLAG != 0
             && self
@@ -156,11 +154,10 @@ impl Control {
             self.state = State::Stopped(None);
             return Ok(None);
         }
-        let is_due = |(old, _): &(Registers, _)| !stepped && is_unmoved(old, &registers);
-        if let Some(index) = self.postponed.iter().position(is_due) {
-            let (old, new) = self.postponed.swap_remove(index);
+        if !stepped && let Some(new) = self.access.take_postponed(&registers) {
             self.state = State::Stopped(None);
-            return self.write_registers(vcpu, old, new).map(|()| None);
+            let old = registers;
+            return self.write(qmp, vcpu, Write { old, new }).map(|()| None);
         }
         self.state = State::Waiting(vcpu, Box::new(registers));
         Ok(match &self.state {
@@ -169,47 +166,51 @@ impl Control {
         })
     }
 
-    /// With `lifts`, a step takes the breakpoint at RIP out of the way.
+    /// Under KVM, a step takes the breakpoint at RIP out of the way.
     pub(crate) fn reply(
         &mut self,
+        qmp: &mut Qmp,
         new: Option<&Registers>,
         steps: bool,
-        lifts: bool,
     ) -> Result<()> {
         let State::Waiting(vcpu, old) = &self.state else {
             return Err(Error::new(ErrorKind::Host, "no vCPU waits for a reply"));
         };
         let (vcpu, old) = (*vcpu, Registers::clone(old));
-        self.state = State::Stopped(steps.then_some((vcpu, lifts.then(|| old.ip()))));
-        new.map_or(Ok(()), |new| self.write_registers(vcpu, old, new.clone()))
+        self.state = State::Stopped(steps.then_some((vcpu, self.is_kvm.then(|| old.ip()))));
+        new.cloned()
+            .map_or(Ok(()), |new| self.write(qmp, vcpu, Write { old, new }))
     }
 
-    /// Somebody else may have resumed the guest, whose vCPU may then be in an interrupt handler. Only a read in
-    /// the same batch can tell. The write is then undone, and made when the thread is back at its breakpoint.
-    /// KVM also loses a write unless QEMU has fetched the registers since the guest last ran.
-    fn write_registers(&mut self, vcpu: VcpuId, old: Registers, new: Registers) -> Result<()> {
-        let batch = |from, to| {
-            let first = [thread(vcpu), "g".into()].into_iter();
-            Vec::from_iter(first.chain(registers::changes(from, to)))
-        };
-        let found = parse_registers(&self.stub.ask(&batch(&old, &new))?[1])?;
-        if !is_unmoved(&old, &found) {
-            self.stub.ask(&batch(&new, &found))?;
-            self.postponed.push((old, new));
+    /// It may resume the guest in the same batch, which spares a round trip.
+    fn write(&mut self, qmp: &mut Qmp, vcpu: VcpuId, write: Write) -> Result<()> {
+        let mut packets = Vec::new();
+        if self.is_kvm {
+            packets = self.access.write_on_kvm(&mut self.stub, qmp, vcpu, write)?;
+        } else {
+            self.access.write_on_tcg(&mut self.stub, vcpu, write)?;
         }
+        self.paused_by_other &= self.stub.stop.take().is_none();
+        if self.state == State::Stopped(None) && !self.paused && !self.paused_by_other {
+            return self.resume_after(packets);
+        }
+        self.stub.echo = self.stub.ask(&packets)?.concat();
         self.paused_by_other &= self.stub.stop.take().is_none();
         Ok(())
     }
 
     /// Lets the guest run, unless something keeps it stopped.
     pub(crate) fn resume(&mut self) -> Result<()> {
+        self.resume_after(Vec::new())
+    }
+
+    fn resume_after(&mut self, mut packets: Vec<String>) -> Result<()> {
         let State::Stopped(step) = self.state else {
             return Ok(());
         };
         if self.paused || self.paused_by_other {
             return Ok(());
         }
-        let mut packets = Vec::new();
         if let Some((vcpu, lifted)) = step {
             let lifted = lifted.and_then(|at| Some((at, self.breakpoints.get(&at)?)));
             packets.extend(lifted.map(|(at, kind)| packet('z', at, kind)));
@@ -223,6 +224,7 @@ impl Control {
         if packets.len() == 1 {
             packets.insert(0, "qC".into());
         }
+        self.access.count_resume();
         self.stub.resume(&packets)
     }
 
@@ -242,7 +244,7 @@ impl Control {
             lacking('z', &self.breakpoints, &wanted),
             lacking('Z', &wanted, &self.breakpoints),
         ];
-        (self.postponed).retain(|(old, _)| wanted.contains_key(&old.ip()));
+        self.access.retain(|at| wanted.contains_key(&at));
         self.breakpoints = wanted;
         self.order(&packets.concat())
     }
@@ -251,22 +253,6 @@ impl Control {
 /// Whether a guest in this run state was stopped by somebody else than the stub.
 fn is_paused(status: &str) -> bool {
     !matches!(status, "running" | "debug")
-}
-
-fn parse_registers(answer: &[u8]) -> Result<Registers> {
-    let cause = "QEMU's gdb stub did not give the registers of an x86-64 vCPU";
-    registers::from_stub(answer).ok_or_else(|| Error::new(ErrorKind::Host, cause))
-}
-
-/// Whether a thread is still, or again, where it was. An interrupt can leave the resume flag changed.
-fn is_unmoved(old: &Registers, now: &Registers) -> bool {
-    let mut old = old.clone();
-    old.rflags = old.rflags & !RESUME_FLAG | now.rflags & RESUME_FLAG;
-    registers::changes(&old, now).next().is_none()
-}
-
-fn thread(vcpu: VcpuId) -> String {
-    format!("Hg{:x}", vcpu.0 + 1)
 }
 
 /// `Z` inserts a breakpoint and `z` removes one. Kind 0 is an int3.

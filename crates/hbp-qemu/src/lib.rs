@@ -3,6 +3,7 @@
 //! This is a part of `hbp`. It adds a gdb stub through QMP, reads RAM from QEMU's process, and takes
 //! the stub away when it leaves.
 
+mod access;
 mod control;
 mod diagnose;
 mod qmp;

@@ -25,6 +25,7 @@ pub(crate) struct Events {
     /// Whether the reset came while the guest was stopped, and so perhaps before a write of registers.
     pub reset_while_stopped: bool,
     pub migrating: bool,
+    pub resumes: u64,
     stopped: bool,
 }
 
@@ -136,7 +137,7 @@ impl Qmp {
             if line.ends_with(br#""event": "STOP"}"#) {
                 self.events.stopped = true;
             } else if line.ends_with(br#""event": "RESUME"}"#) {
-                self.events.stopped = false;
+                self.events.resumed();
             } else {
                 break;
             }
@@ -161,10 +162,15 @@ impl Qmp {
 }
 
 impl Events {
+    fn resumed(&mut self) {
+        self.stopped = false;
+        self.resumes += 1;
+    }
+
     fn note(&mut self, message: &Value) {
         match message["event"].as_str() {
             Some("STOP") => self.stopped = true,
-            Some("RESUME") => self.stopped = false,
+            Some("RESUME") => self.resumed(),
             Some("SHUTDOWN") => self.end = Some(GuestEnd::Ended),
             Some("RESET") if self.end.is_none() => {
                 (self.end, self.reset_while_stopped) = (Some(GuestEnd::Rebooted), self.stopped);

@@ -78,6 +78,10 @@ pub(crate) struct Stub {
     pub stop: Option<Stop>,
     /// How many answers are still to come to the packets that went with a resume.
     unread: usize,
+    /// The answers that followed the last write of registers, in a row.
+    pub echo: Vec<u8>,
+    /// Whether the unread answers belong there.
+    awaits_echo: bool,
 }
 
 impl Stub {
@@ -115,6 +119,8 @@ impl Stub {
             device,
             stop: None,
             unread: 0,
+            echo: Vec::new(),
+            awaits_echo: false,
         };
         // Before 8.2, QEMU takes `P` only from a client that has asked for its description.
         stub.ask(&["qXfer:features:read:target.xml:0,1"])?;
@@ -164,6 +170,10 @@ impl Stub {
     /// Sends a few packets, of which the last resumes the guest. Does not wait for their answers.
     pub(crate) fn resume(&mut self, packets: &[String]) -> Result<()> {
         self.unread += self.send(packets)? - 1;
+        self.awaits_echo = packets[0].starts_with('P');
+        if self.awaits_echo {
+            self.echo.clear();
+        }
         Ok(())
     }
 
@@ -206,7 +216,12 @@ impl Stub {
                 // It only answers the interrupt before those packets.
                 ([b'T', ..], 1..) => {}
                 ([b'T', ..], 0) => self.stop = Some(parse_stop(body)),
-                (_, 1..) => self.unread -= 1,
+                (_, 1..) => {
+                    self.unread -= 1;
+                    if self.awaits_echo {
+                        self.echo.extend_from_slice(body);
+                    }
+                }
                 (_, 0) => answer = Some(body.to_vec()),
             }
             received.drain(..end + 3);

@@ -23,8 +23,8 @@ use crate::registers;
 use crate::socket::wait;
 use crate::stub::{self, Owner};
 
-/// QMP sends two events for each hit, so it is read at hits and this often, and never waited for.
-const QMP_INTERVAL: Duration = Duration::from_millis(100);
+/// Both of QEMU's sockets are read at least this often.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// With its digits and the packets around it, a write of this many bytes is one batch.
 const MAX_WRITE: usize = 1900;
 
@@ -83,7 +83,7 @@ impl Qemu {
     fn control(&mut self) -> Result<&mut Control> {
         let control = match self.control.take() {
             Some(control) => control,
-            None => Control::take(&mut self.qmp)?,
+            None => Control::take(&mut self.qmp, self.info.capabilities.uses_debug_registers())?,
         };
         Ok(self.control.insert(control))
     }
@@ -263,7 +263,6 @@ impl Transport for Qemu {
 
     fn next_event(&mut self, event: &mut Event, timeout: Option<Duration>) -> Result<bool> {
         let deadline = timeout.map(|timeout| Instant::now() + timeout);
-        let is_kvm = self.info.capabilities.uses_debug_registers();
         let mut check = true;
         loop {
             let Some(control) = &mut self.control else {
@@ -272,7 +271,9 @@ impl Transport for Qemu {
             control.notice_stop()?;
             if matches!(control.state, State::Trapped(..)) {
                 self.check_alive()?;
-                if let Some((vcpu, stepped, registers)) = self.control()?.take_event(is_kvm)? {
+                if let Some(control) = &mut self.control
+                    && let Some((vcpu, stepped, registers)) = control.take_event(&mut self.qmp)?
+                {
                     let kind = if stepped {
                         EventKind::Stepped
                     } else {
@@ -297,22 +298,26 @@ impl Transport for Qemu {
             }
             control.notice_resume(&mut self.qmp)?;
             control.resume()?;
-            let left = deadline.map_or(QMP_INTERVAL, |it| {
+            let left = deadline.map_or(POLL_INTERVAL, |it| {
                 it.saturating_duration_since(Instant::now())
             });
-            match wait(
-                [control.stub.socket.as_fd(), self.wake.as_fd()],
-                left.min(QMP_INTERVAL),
-            )? {
-                // If QEMU has gone, its last events say why.
-                [true, _] => {
-                    (control.stub.poll()).or_else(|error| self.check_alive().and(Err(error)))?
-                }
-                [false, true] => {
-                    let _ = rustix::io::read(&*self.wake, &mut [0; 8]);
-                    return self.check_alive().map(|()| false);
-                }
-                [false, false] => self.check_alive()?,
+            // The stub would wake hbp twice for each packet of a resume. QMP does so once, after them all.
+            let is_resuming = control.access.awaits_resume(&self.qmp);
+            let socket = if is_resuming {
+                &self.qmp.socket
+            } else {
+                &control.stub.socket
+            };
+            let [is_ready, is_woken] =
+                wait([socket.as_fd(), self.wake.as_fd()], left.min(POLL_INTERVAL))?;
+            // If QEMU has gone, its last events say why.
+            (control.stub.poll()).or_else(|error| self.check_alive().and(Err(error)))?;
+            if is_resuming || !is_ready {
+                self.check_alive()?;
+            }
+            if is_woken && !is_ready {
+                let _ = rustix::io::read(&*self.wake, &mut [0; 8]);
+                return Ok(false);
             }
         }
     }
@@ -324,9 +329,10 @@ impl Transport for Qemu {
                 format!("QEMU cannot carry out {:?}", reply.action),
             ));
         }
-        let is_kvm = self.info.capabilities.uses_debug_registers();
-        let control = self.control()?;
-        control.reply(reply.registers, reply.action.steps(), is_kvm)?;
+        let Some(control) = &mut self.control else {
+            return Err(Error::new(ErrorKind::Host, "no vCPU waits for a reply"));
+        };
+        control.reply(&mut self.qmp, reply.registers, reply.action.steps())?;
         control.resume()
     }
 

@@ -151,6 +151,39 @@ pub(super) async fn a_resume_by_somebody_else_during_a_hit(qemu: &Qemu) {
     is_unharmed(qemu);
 }
 
+/// strace delays each of hbp's messages, so that resumes come between its last look at QMP and its write.
+pub(super) fn resumes_that_overtake_a_write_on_kvm(qemu: &Qemu) {
+    let trace = armed(qemu, "trace", "do_sys_openat2");
+    let (strace, pid) = (
+        hbp_lab::debian_program("strace").join(" "),
+        trace.pid().unwrap(),
+    );
+    let delay = "-o /dev/null -e sendmsg -e inject=sendmsg:delay_enter=10ms";
+    let mut strace = hbp_lab::spawn(&format!("exec {strace} {delay} -f -p {pid}"));
+    strace.wait_for_stderr("attached");
+    let opens =
+        qemu.spawn("taskset 1 opens /known 15 & taskset 2 opens /known 15; wait; echo done");
+    let mut opens = opens.within(Duration::from_millis(1));
+    for pause in [3, 40, 7, 15, 60].into_iter().cycle() {
+        qemu.qmp("cont", json!({}));
+        thread::sleep(Duration::from_millis(pause));
+        if opens.try_read_line().is_ok_and(|line| line == "done") {
+            break;
+        }
+        assert!(
+            !qemu.console().contains("Kernel panic"),
+            "{}",
+            qemu.console()
+        );
+    }
+    strace.signal(Signal::INT);
+    strace.wait();
+    let all = interrupt(trace);
+    let known = all.iter().filter(|it| it["params"]["filename"] == "/known");
+    assert_eq!(known.count(), 30);
+    is_unharmed(qemu);
+}
+
 pub(super) fn a_reset(qemu: &Qemu) {
     let mut trace =
         armed(qemu, "trace", "do_sys_openat2 --reattach").within(Duration::from_secs(120));

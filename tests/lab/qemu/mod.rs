@@ -50,6 +50,9 @@ mod kvm_and_tcg {
         harm::sigstop(&qemu);
         harm::a_pause_by_somebody_else(&qemu);
         harm::a_resume_by_somebody_else_during_a_hit(&qemu);
+        if is_kvm() {
+            harm::resumes_that_overtake_a_write_on_kvm(&qemu);
+        }
         harm::a_reset(&qemu);
         is_unharmed(&qemu);
         assert!(stubs(&qemu)[0]["filename"].to_string().contains("unix:gdb"));
