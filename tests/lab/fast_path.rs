@@ -75,7 +75,7 @@ mod patched {
     /// The guest's `sites` program, its process id, and its `plain` and `store` sites.
     fn sites() -> (Process, u32, [Gva; 2]) {
         let mut program = guest().spawn("exec sites");
-        let [pid, plain, store, _] = [(); 4].map(|()| {
+        let [pid, plain, store, ..] = [(); 5].map(|()| {
             program
                 .read_line()
                 .split(' ')

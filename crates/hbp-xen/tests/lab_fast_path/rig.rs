@@ -10,15 +10,16 @@ use hbp_views::{Claim, Journal, Ledger, Placement, View};
 use hbp_xen::Xen;
 
 pub(crate) const JOURNALS: &str = "/tmp/fast-path-journals";
-/// Indices of [`Rig::addresses`], and the tags of the two sites.
+/// Indices of [`Rig::addresses`], and the tags of the sites.
 pub(crate) const PLAIN: usize = 0;
 pub(crate) const STORE: usize = 1;
 pub(crate) const WORD: usize = 2;
+pub(crate) const NOP: usize = 3;
 
 pub(crate) struct Rig {
     pub(crate) ledger: Ledger,
     /// Virtual and physical.
-    pub(crate) addresses: [(u64, Gpa); 3],
+    pub(crate) addresses: [(u64, Gpa); 4],
     pub(crate) program: Option<Process>,
     /// The bytes of the plain site, if ordinary hits there are to be emulated rather than stepped.
     pub(crate) emulate: Option<[u8; 16]>,
@@ -61,7 +62,7 @@ impl Rig {
     pub(crate) fn on(guest: &Guest) -> Self {
         let mut program = guest.spawn("exec sites").within(Duration::from_secs(120));
         program.read_line();
-        let addresses = [PLAIN, STORE, WORD].map(|_| {
+        let addresses = [PLAIN, STORE, WORD, NOP].map(|_| {
             let numbers = Vec::from_iter(
                 program
                     .read_line()
@@ -76,7 +77,7 @@ impl Rig {
         assert!(ledger.has_fast_path());
         ledger.open().unwrap();
         ledger.use_unarmed_view();
-        for (_, site) in [addresses[PLAIN], addresses[STORE]] {
+        for (_, site) in [addresses[PLAIN], addresses[STORE], addresses[NOP]] {
             let (offset, placement) = (site.offset() as u16, Placement::Shadow);
             ledger.file(
                 site.frame(),

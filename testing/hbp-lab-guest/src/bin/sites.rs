@@ -1,8 +1,8 @@
 //! `sites`: runs instructions that are hard to step over, for the tests of Xen's fast path.
 //!
 //! It prints its process id, then the virtual and physical addresses of the `plain` site, the
-//! `store` site and the word that `store` writes. Each line of input is `COMMAND N`, and is answered
-//! with the ticks that it took. Call number `i` has `i` in RSI.
+//! `store` site, the word that `store` writes and the `nop` site. Each line of input is `COMMAND N`,
+//! and is answered with the ticks that it took. Call number `i` has `i` in RSI.
 
 #![allow(unsafe_code, reason = "it runs its own machine code")]
 
@@ -18,15 +18,17 @@ const PAGE: usize = hbp_lab_guest::PAGE as usize;
 global_asm!(
     ".pushsection .text.sites, \"ax\"",
     ".balign 4096",
-    ".globl site_plain, site_store",
+    ".globl site_plain, site_store, site_nop",
     "site_plain: lea rax, [rsi + 1]; ret",
     "site_store: mov [rdi], rsi; ret",
+    "site_nop: endbr64; lea rax, [rsi + 1]; ret",
     ".balign 4096",
     ".popsection",
 );
 
 unsafe extern "C" {
     safe fn site_plain(anything: *const u8, number: u64) -> u64;
+    safe fn site_nop(anything: *const u8, number: u64) -> u64;
     fn site_store(word: *mut u64, number: u64);
     fn mmap(
         address: *mut u8,
@@ -54,6 +56,7 @@ fn main() -> io::Result<()> {
         site_plain as *const () as u64,
         site_store as *const () as u64,
         WORD.0.as_ptr() as u64,
+        site_nop as *const () as u64,
     ] {
         println!("{address} {}", physical(address)?);
     }
@@ -76,6 +79,9 @@ fn run(command: &str, times: u64) -> io::Result<()> {
     };
     match command {
         "plain" => plain(ptr::null()),
+        "nop" => {
+            (0..times).for_each(|number| assert_eq!(site_nop(ptr::null(), number), number + 1))
+        }
         // RDI leads to a pointer to a string that straddles two pages, or runs into an absent one.
         "string" | "torn" => {
             let text = fresh_pages(2).wrapping_add(PAGE - 3);

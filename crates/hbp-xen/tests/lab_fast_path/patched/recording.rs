@@ -1,10 +1,12 @@
 use std::time::{Duration, SystemTime};
 
 use hbp_core::fast_path::{Base, Fetch};
-use hbp_core::{Event, GuestMemory};
+use hbp_core::{Event, Gfn, GuestMemory, Root, ViewId};
 use hbp_views::Claim;
+use hbp_xen::Xen;
 
-use crate::rig::{PLAIN, Rig, Run, STORE, WORD};
+use crate::raw::Raw;
+use crate::rig::{NOP, PLAIN, Rig, Run, STORE, WORD};
 
 const RDI: Base = Base::Register(7);
 
@@ -58,6 +60,49 @@ fn none_of_100_000_is_lost_and_wakings_are_rare() {
         emulated.ticks / 200,
         recorded.ticks / 100_000
     );
+    rig.close();
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_nop_is_skipped_and_so_needs_no_step_view() {
+    let mut rig = Rig::new();
+    let mut table = rig.table(&[NOP], &[]);
+    table.step_view = ViewId(9);
+    rig.ledger.set_fast_path_sites(&table).unwrap();
+    let run = rig.run("nop 50");
+    assert!(run.hits.is_empty() && run.numbers().into_iter().eq(0..50));
+    assert_eq!(run.records[0].registers.rip, rig.addresses[NOP].0);
+    rig.close();
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_frame_that_has_been_replaced_is_read_anew() {
+    const MOVE_FRAME: u64 = 2;
+    const UNMAPPED: u64 = 0xffff_8000_0000_0000;
+    let guest = hbp_lab::Guest::builder("replaced").create();
+    let (mut rig, raw, frame) = (Rig::on(&guest), Raw::new(guest.id()), Gfn(0x20_0000));
+    raw.xc("xc_domain_setmaxmem", [1 << 22]);
+    let mut table = rig.table(&[PLAIN], &[Fetch::new(RDI, UNMAPPED, 8)]);
+    table.kernel_root = Some(Root::from_cr3(frame.at(0).0));
+    rig.ledger.set_fast_path_sites(&table).unwrap();
+    for round in 1..=2 {
+        // The frame is every table of the walk, and the data too.
+        let (entry, mut frames) = ((frame.at(0).0 | round << 9 | 1).to_le_bytes(), [frame.0]);
+        raw.xc(
+            "xc_domain_populate_physmap_exact",
+            [1, 0, 0, frames.as_mut_ptr() as u64],
+        );
+        let mut memory = Xen::open(guest.name()).unwrap();
+        memory.write(frame.at(0), &entry.repeat(512)).unwrap();
+        assert_eq!(rig.run("plain 1").records[0].copy(0).unwrap().1, entry);
+        raw.xc(
+            "xc_domain_add_to_physmap",
+            [MOVE_FRAME, frame.0, frame.0 + round],
+        );
+    }
+    assert!(rig.run("plain 1").records[0].copy(0).unwrap().1.is_empty());
     rig.close();
 }
 
