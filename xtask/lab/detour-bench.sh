@@ -6,13 +6,20 @@ trace() {
     until grep -qs armed /tmp/notes; do kill -0 $! && sleep 0.1; done
 }
 stop() { kill -INT $! && wait $! && rm /tmp/notes /tmp/records; }
-# added CALL COLUMN COUNT: the median (1) or the mean (2), less that of the call alone.
-added() { echo $(($(guest caller "$1" "$3" | cut -d' ' -f"$2") - $(cut -d' ' -f"$2" "/tmp/$1"))); }
+# added CALL: the median of 2,000 calls, less that of the call alone.
+added() { echo $(($(guest caller "$1" 2000 | cut -d' ' -f1) - $(cut -d' ' -f1 "/tmp/$1"))); }
+# What is added to getppid by means: from the first record of 20,000 until hbp has written the last.
+added_in_all() {
+    sleep 1 && skipped=$(wc -l </tmp/records) && guest caller getppid 20000 >/dev/null && sleep 2
+    first=$(sed -n "$((skipped + 1))s/.*T\(.*\)Z.*/\1/p" /tmp/records)
+    echo "$first:$(stat -c %y /tmp/records | cut -d' ' -f2):$(cut -d' ' -f2 /tmp/getppid)" |
+        awk -F: '{ print int((($4 - $1) * 3600 + ($5 - $2) * 60 + $6 - $3 + 86400) % 86400 * 200e6 / 20000) - $7 }'
+}
 # row NAME TICKS LIMIT
 row() { printf '%-52s %7d %7d  %s\n' "$1" "$2" "$3" "$([ "$2" -le "$3" ] && echo met || echo MISSED)"; }
 kprobe() {
     guest "cd /sys/kernel/tracing; echo 'p:ours $2' >kprobe_events; echo 1 >events/kprobes/ours/enable"
-    added "$1" 1 2000
+    added "$1"
     guest 'cd /sys/kernel/tracing; echo 0 >events/kprobes/ours/enable; echo >kprobe_events'
 }
 
@@ -25,21 +32,22 @@ echo "The guest's kprobe adds $plain ticks to getppid, and $with_path to an open
 printf '%-52s %7s %7s\n' 'added to a call' ticks limit
 
 trace __x64_sys_getppid --if '$pid == 1'
-row 'a condition that fails' "$(added getppid 1 2000)" $((plain / 50))
+row 'a condition that fails' "$(added getppid)" $((plain / 50))
 stop
 trace __x64_sys_getppid --process init
-row 'another process' "$(added getppid 1 2000)" $((plain / 50))
+row 'another process' "$(added getppid)" $((plain / 50))
 stop
 trace __x64_sys_getppid --strategy detour
-row 'the record of getppid, by medians' "$(added getppid 1 2000)" $((plain / 5))
-row 'the same by means, with draining and JSON' "$(added getppid 2 20000)" 12273
+row 'the record of getppid, by medians' "$(added getppid)" $((plain / 5))
+row 'the same by means, with draining and JSON' "$(added_in_all)" 12273
 stop
 trace do_sys_openat2 --strategy detour
-row 'the record of an open with its path, by medians' "$(added open 1 2000)" $((with_path / 3))
+row 'the record of an open with its path, by medians' "$(added open)" $((with_path / 3))
 stop
 if [ "$1" = patched ]; then
     trace __x64_sys_getppid
-    row 'a record of the patched Xen, by means' "$(added getppid 2 20000)" 12000
+    row 'a record of the patched Xen, by medians' "$(added getppid)" 12000
+    row 'the same by means, with draining and JSON' "$(added_in_all)" 12000
     stop
 fi
 

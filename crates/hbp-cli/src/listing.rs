@@ -9,8 +9,8 @@ use hbp::{Finding, Guest, Inspector, Verdict};
 use serde_json::{Value, json};
 
 use crate::failure::{FAILED, Failure, Outcome};
+use crate::json::write_json;
 use crate::options::{Format, GuestOptions};
-use crate::record::write_json;
 
 #[derive(Args)]
 pub(crate) struct ReadOptions {

@@ -7,6 +7,7 @@ mod commands;
 mod count;
 mod event;
 mod failure;
+mod json;
 mod listing;
 mod nesting;
 mod options;

@@ -32,6 +32,10 @@ pub(crate) fn distinct(all: &[Expression]) -> impl Iterator<Item = (Arc<str>, &E
 }
 
 impl Printed {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.values.is_empty() && self.stack.is_none()
+    }
+
     pub(crate) fn of(texts: &[Arc<str>], hit: &Recorded) -> Self {
         let values = texts.iter().cloned().zip(hit.values().iter().cloned());
         Self {

@@ -8,10 +8,11 @@ use serde::Serialize;
 
 use crate::aggregate::{Sample, Totals};
 use crate::event::Event;
+use crate::json;
 use crate::options::Format;
 use crate::printed::Printed;
 use crate::syscall::Call;
-use crate::values::{AsString, Bytes, Hex, Parameters, Value};
+use crate::values::{Bytes, Hex, Parameters, Value};
 
 pub(crate) struct Record {
     pub time: SystemTime,
@@ -290,30 +291,11 @@ impl From<Body> for Record {
 impl Record {
     pub(crate) fn write(&self, out: &mut Vec<u8>, format: Format, guest: &str) -> io::Result<()> {
         match format {
-            Format::Json => write_json(out, guest, self.time, &self.body),
+            Format::Json => json::write_record(out, guest, self.time, &self.body),
             Format::Text => match &self.body {
                 Body::Counts(totals) | Body::Histogram(totals) => write!(out, "{totals}"),
                 _ => writeln!(out, "{self}"),
             },
         }
     }
-}
-
-/// Writes one line: `body`'s fields, `guest` and `time`.
-pub(crate) fn write_json(
-    out: &mut impl Write,
-    guest: &str,
-    time: SystemTime,
-    body: &impl Serialize,
-) -> io::Result<()> {
-    #[derive(Serialize)]
-    struct Line<'a, B> {
-        #[serde(flatten)]
-        body: &'a B,
-        guest: &'a str,
-        time: AsString<humantime::Rfc3339Timestamp>,
-    }
-    let time = AsString(humantime::format_rfc3339_micros(time));
-    serde_json::to_writer(&mut *out, &Line { body, guest, time })?;
-    out.write_all(b"\n")
 }

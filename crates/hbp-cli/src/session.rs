@@ -33,9 +33,9 @@ struct Session<'a, T> {
     records: Captures<T>,
     describe: Box<dyn FnMut(T) -> Record>,
     news: Captures<(SystemTime, News)>,
-    /// The next of each stream, so that the two are merged in order of time.
-    next_hit: Option<Record>,
-    next_news: Option<Record>,
+    /// The next of each stream, so that the two are merged in order of time. Boxes are cheap to move.
+    next_hit: Option<Box<Record>>,
+    next_news: Option<Box<Record>>,
     out: Output,
     /// With the terminal on which its totals are redrawn, if the output is one.
     aggregate: Option<(Aggregate, Option<Screen>)>,
@@ -278,7 +278,7 @@ impl<T> Session<'_, T> {
     /// Moves a batch of records to the output. Returns whether both streams are now empty.
     fn copy_records(&mut self) -> io::Result<bool> {
         let (mut bytes, mut records) = (Vec::with_capacity(2 * MAX_CHUNK), 0);
-        let (mut all, mut last) = (false, None);
+        let (mut all, mut last) = (false, None::<(usize, Box<Record>)>);
         // How many `lost` records the chunk has, and how many losses they stand for.
         let (mut markers, mut marked) = (0, 0);
         while !all && bytes.len() < MAX_CHUNK {
@@ -289,7 +289,7 @@ impl<T> Session<'_, T> {
             // In text, a system call that returns at once takes one line.
             if let Some((start, before)) = &last
                 && self.run_options.format == Format::Text
-                && record.body.repeats(before)
+                && record.body.repeats(&before.body)
             {
                 bytes.truncate(*start);
                 records -= 1;
@@ -306,7 +306,7 @@ impl<T> Session<'_, T> {
                 }
                 _ => {}
             }
-            last = Some((start, record.body));
+            last = Some((start, record));
         }
         if records > 0 {
             self.erase();
@@ -319,23 +319,22 @@ impl<T> Session<'_, T> {
         Ok(all)
     }
 
-    fn next_record(&mut self) -> Option<Record> {
+    fn next_record(&mut self) -> Option<Box<Record>> {
         if self.losses.unreported > 0 {
             let count = std::mem::take(&mut self.losses.unreported);
-            return Some(Body::Lost { count }.into());
+            return Some(Box::new(Body::Lost { count }.into()));
         }
         while !self.count.is_complete() {
             let record = self.take_earliest()?;
             if !self.count.should_print(&record.body) {
                 continue;
             }
-            match (record.body, &mut self.aggregate) {
-                (Body::Sample(sample), Some((aggregate, _))) => aggregate.add(sample),
-                (body, None) if body.is_problem() || !self.run_options.quiet => {
-                    return Some(Record { body, ..record });
-                }
-                (body, _) if body.is_problem() => return Some(Record { body, ..record }),
-                _ => {}
+            if record.body.is_problem() || self.aggregate.is_none() && !self.run_options.quiet {
+                return Some(record);
+            }
+            if let (Body::Sample(sample), Some((aggregate, _))) = (record.body, &mut self.aggregate)
+            {
+                aggregate.add(sample);
             }
         }
         None
@@ -387,11 +386,17 @@ impl<T> Session<'_, T> {
         Ok(())
     }
 
-    fn take_earliest(&mut self) -> Option<Record> {
-        self.next_hit = self.next_hit.take().or_else(|| self.take_hit());
-        self.next_news = self.next_news.take().or_else(|| self.take_news());
+    fn take_earliest(&mut self) -> Option<Box<Record>> {
+        self.next_hit = self
+            .next_hit
+            .take()
+            .or_else(|| self.take_hit().map(Box::new));
+        self.next_news = self
+            .next_news
+            .take()
+            .or_else(|| self.take_news().map(Box::new));
         let hit_time = self.next_hit.as_ref().map(|hit| hit.time);
-        let earlier = |news: &mut Record| hit_time.is_none_or(|time| news.time <= time);
+        let earlier = |news: &mut Box<Record>| hit_time.is_none_or(|time| news.time <= time);
         self.next_news
             .take_if(earlier)
             .or_else(|| self.next_hit.take())

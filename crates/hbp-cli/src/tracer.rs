@@ -1,9 +1,9 @@
 //! A function's hit or return as a record.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use hbp::{Family, Guest, Hit, Kernel, Recorded, Result, Signature, Target, TypeKind};
+use rustc_hash::FxHashMap;
 
 use crate::nesting::Nesting;
 use crate::printed::Printed;
@@ -12,7 +12,7 @@ use crate::values::{Hex, Parameters, Value};
 
 pub(crate) struct Tracer {
     kernel: Option<Kernel>,
-    signatures: HashMap<String, Option<Arc<Signature>>>,
+    signatures: FxHashMap<String, Option<Arc<Signature>>>,
     nesting: Nesting,
 }
 
@@ -23,7 +23,7 @@ impl Tracer {
         _ = (kernel.as_ref()).map(|kernel| kernel.signature(&first.to_string()));
         Self {
             kernel,
-            signatures: HashMap::new(),
+            signatures: FxHashMap::default(),
             nesting: Nesting::default(),
         }
     }

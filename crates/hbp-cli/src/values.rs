@@ -16,16 +16,25 @@ impl Display for Hex {
     }
 }
 
-impl Serialize for Hex {
-    /// A hit has about ten of these, and the formatter would be most of their cost.
-    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
-        let mut buffer = *b"0x0000000000000000";
-        let digits = (self.0 | 1).ilog2() as usize / 4 + 1;
-        let text = &mut buffer[..2 + digits];
-        for (place, digit) in text[2..].iter_mut().rev().enumerate() {
-            *digit = b"0123456789abcdef"[(self.0 >> (4 * place) & 15) as usize];
+impl Hex {
+    /// Its text. A hit has about ten of these, and the formatter would be most of their cost.
+    pub(crate) fn digits(self, buffer: &mut [u8; 18]) -> &[u8] {
+        let (mut rest, mut start) = (self.0, buffer.len());
+        loop {
+            start -= 1;
+            buffer[start] = b"0123456789abcdef"[rest as usize & 15];
+            rest >>= 4;
+            if rest == 0 {
+                buffer[start - 2..start].copy_from_slice(b"0x");
+                return &buffer[start - 2..];
+            }
         }
-        serializer.serialize_str(str::from_utf8(text).unwrap_or_default())
+    }
+}
+
+impl Serialize for Hex {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        serializer.serialize_str(str::from_utf8(self.digits(&mut [0; _])).unwrap_or_default())
     }
 }
 

@@ -1,5 +1,6 @@
 //! Filtering and recording inside the hypervisor, where it has hbp's patch.
 
+use std::ops::Range;
 use std::time::SystemTime;
 
 use crate::{Gpa, Gva, Registers, Result, Root, VcpuId, ViewId};
@@ -150,8 +151,8 @@ pub struct Record {
     /// The general registers, RIP, RFLAGS, CR3 and the privilege level, before the instruction.
     pub registers: Registers,
     bytes: Vec<u8>,
-    /// Each copy's address, and where it ends in `bytes`.
-    copies: Vec<(Gva, usize)>,
+    /// Each copy's address, and where it lies in `bytes`.
+    copies: Vec<(Gva, Range<usize>)>,
 }
 
 impl Default for Record {
@@ -170,21 +171,28 @@ impl Default for Record {
 impl Record {
     /// Where the recipe's fetch number `index` read, and what it got before memory was absent. A
     /// string's copy includes its zero.
+    #[inline]
     pub fn copy(&self, index: usize) -> Option<(Gva, &[u8])> {
-        let &(address, end) = self.copies.get(index)?;
-        let start = index.checked_sub(1).map_or(0, |last| self.copies[last].1);
-        Some((address, &self.bytes[start..end]))
+        let (address, range) = self.copies.get(index)?;
+        Some((*address, self.bytes.get(range.clone())?))
     }
 
     /// Adds the next fetch's copy.
     pub fn push_copy(&mut self, address: Gva, bytes: &[u8]) {
+        let start = self.bytes.len();
         self.bytes.extend_from_slice(bytes);
-        self.copies.push((address, self.bytes.len()));
+        self.mark_copy(address, start..self.bytes.len());
     }
 
-    /// Drops the copies and keeps their room, so that one record can serve a whole batch.
-    pub fn clear_copies(&mut self) {
-        self.bytes.clear();
+    /// Drops the copies, and takes the bytes of all the next ones at once. One record serves a whole batch.
+    pub fn set_bytes(&mut self, bytes: &[u8]) {
+        bytes.clone_into(&mut self.bytes);
         self.copies.clear();
+    }
+
+    /// Adds the next fetch's copy, which is this part of those bytes.
+    #[inline]
+    pub fn mark_copy(&mut self, address: Gva, range: Range<usize>) {
+        self.copies.push((address, range));
     }
 }

@@ -52,6 +52,7 @@ pub struct Registers {
 impl Registers {
     /// The general register with this encoding: 0 is RAX, then RCX, RDX, RBX, RSP, RBP, RSI, RDI
     /// and R8 to R15. Only the low four bits count.
+    #[inline]
     pub fn general(&self, number: usize) -> u64 {
         match number & 15 {
             0 => self.rax,
@@ -74,6 +75,7 @@ impl Registers {
     }
 
     /// A [`general`](Self::general) register, to change.
+    #[inline]
     pub fn general_mut(&mut self, number: usize) -> &mut u64 {
         match number & 15 {
             0 => &mut self.rax,

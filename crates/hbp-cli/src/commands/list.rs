@@ -7,8 +7,8 @@ use clap::Args;
 use serde_json::json;
 
 use crate::failure::Outcome;
+use crate::json::write_json;
 use crate::options::Format;
-use crate::record::write_json;
 
 #[derive(Args)]
 pub(crate) struct Arguments {

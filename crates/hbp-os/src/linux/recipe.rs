@@ -7,15 +7,15 @@ use super::Linux;
 use crate::Process;
 use crate::bytes::until_nul;
 
-/// The fetches' places in the recipe.
+/// The fetches' places in the recipe. Those from one structure are together, which spares walks.
 const TASK: u8 = 0;
 const PID: u8 = 1;
 const TID: u8 = 2;
 const LEADER: u8 = 3;
-const NAME: u8 = 4;
-const PARENT: u8 = 5;
-const PPID: u8 = 6;
-const CRED: u8 = 7;
+const PARENT: u8 = 4;
+const CRED: u8 = 5;
+const NAME: u8 = 6;
+const PPID: u8 = 7;
 const UID: u8 = 8;
 
 impl Linux {
@@ -39,10 +39,10 @@ impl Linux {
             task(TASK, "tgid", 4)?,
             task(TASK, "pid", 4)?,
             task(TASK, "group_leader", 8)?,
-            task(LEADER, "comm", 15)?,
             task(TASK, "real_parent", 8)?,
-            task(PARENT, "tgid", 4)?,
             task(TASK, "real_cred", 8)?,
+            task(LEADER, "comm", 15)?,
+            task(PARENT, "tgid", 4)?,
             field(CRED, "cred", "uid", 4)?,
         ];
         recipe.iter_mut().for_each(|fetch| fetch.required = true);

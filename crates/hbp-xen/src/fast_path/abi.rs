@@ -188,24 +188,25 @@ pub(super) fn time(records: &[u8]) -> Option<u64> {
 /// Reads the first of these records, all but its vCPU and time, and returns its size.
 pub(super) fn decode(records: &[u8], record: &mut Record) -> Option<usize> {
     let (size, tag) = halves(*records.first_chunk()?);
-    let (head, mut rest) = records
+    let (head, rest) = records
         .get(..size as usize)?
         .split_at_checked(RECORD_WORDS * 8)?;
     let head = head.as_chunks::<8>().0;
     let word = |index: usize| u64::from_le_bytes(head[index]);
     let registers = &mut record.registers;
-    (0..16).for_each(|number| *registers.general_mut(number) = word(2 + number));
+    for number in 0..16 {
+        *registers.general_mut(number) = word(2 + number);
+    }
     let (cpl, copies) = halves(head[21]);
     (registers.rip, registers.rflags, registers.cr3) = (word(18), word(19), word(20));
     (registers.cpl, registers.code64, record.tag) = (cpl as u8, true, tag);
-    record.clear_copies();
+    record.set_bytes(rest);
+    let mut at = 0;
     for _ in 0..copies {
-        let (address, after) = rest.split_first_chunk()?;
-        let (length, after) = after.split_first_chunk()?;
-        let length = halves(*length).0 as usize;
-        let (bytes, after) = after.split_at_checked(length.next_multiple_of(8))?;
-        record.push_copy(Gva(u64::from_le_bytes(*address)), &bytes[..length]);
-        rest = after;
+        let (address, after) = rest.get(at..)?.split_first_chunk()?;
+        let (start, length) = (at + 16, halves(*after.first_chunk()?).0 as usize);
+        record.mark_copy(Gva(u64::from_le_bytes(*address)), start..start + length);
+        at = Some(start + length.next_multiple_of(8)).filter(|&end| end <= rest.len())?;
     }
     Some(size as usize)
 }

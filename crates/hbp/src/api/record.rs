@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Evaluator, Hit};
 use crate::types::record::{Extent, MAX_BYTES};
-use crate::types::{Fields, Layout, Recorded};
+use crate::types::{Contents, Fields, Layout, Recorded};
 
 /// The handler for the hits that the hypervisor does not record.
 pub(super) fn capturer(
@@ -28,7 +28,7 @@ pub(super) fn capturer(
             .entry(hit.state.event.target.clone())
             .or_insert_with(layout)
             .capture(hit);
-        recorded.values = values.iter_mut().map(|it| it.evaluate(hit)).collect();
+        recorded.0.values = values.iter_mut().map(|it| it.evaluate(hit)).collect();
         recorded
     }
 }
@@ -43,7 +43,7 @@ impl Layout {
         registers.copy_general(all);
         (registers.rip, registers.rflags, registers.cr3) = (all.rip, all.rflags, all.cr3);
         (registers.cpl, registers.code64) = (all.cpl, all.code64);
-        Recorded {
+        Recorded(Box::new(Contents {
             vcpu: hit.vcpu(),
             target: hit.state.event.target.clone(),
             time: SystemTime::now(),
@@ -60,6 +60,6 @@ impl Layout {
                 .iter()
                 .map(|&(argument, extent)| (argument, behind(argument, extent)))
                 .collect(),
-        }
+        }))
     }
 }

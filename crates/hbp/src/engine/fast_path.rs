@@ -170,7 +170,7 @@ impl FastPath {
                 return;
             }
             let os = vm.kernel.os().ok().filter(|_| recorder.process_fetches > 0);
-            let process = os.and_then(|os| os.recorded_process(record));
+            let mut process = os.and_then(|os| os.recorded_process(record));
             let (rip, root) = (record.registers.ip(), record.registers.root());
             reported.clear();
             for trap in recorder.traps.iter().filter_map(|&id| traps.get(id)) {
@@ -190,9 +190,15 @@ impl FastPath {
                 vm.stats.hits += 1;
                 vm.stats.recorded += 1;
                 let (first, target) = (recorder.process_fetches, trap.name.clone());
+                let is_only = recorder.traps.len() == 1;
+                let process = if is_only {
+                    process.take()
+                } else {
+                    process.clone()
+                };
                 each(
                     trap.probe,
-                    recorder.layout.read(record, first, target, process.clone()),
+                    recorder.layout.read(record, first, target, process),
                 );
             }
         })

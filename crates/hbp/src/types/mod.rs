@@ -16,7 +16,7 @@ pub(crate) use errors::{if_present, is_hosts_fault};
 pub(crate) use hit::{HitEvent, HitKind};
 pub use location::Location;
 pub use news::{End, News};
-pub(crate) use record::Layout;
+pub(crate) use record::{Contents, Layout};
 pub use record::{Fields, Recorded};
 pub(crate) use request::{BoundProcess, Request, Selector};
 pub use stats::{Caches, Stats};

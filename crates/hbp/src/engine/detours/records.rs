@@ -15,7 +15,7 @@ use crate::engine::probes::{Probe, Probes};
 use crate::engine::traps::{Trap, Traps};
 use crate::engine::vm::Vm;
 use crate::types::record::{Extent, MAX_BYTES};
-use crate::types::{Layout, ProbeId, Recorded, TrapId};
+use crate::types::{Contents, Layout, ProbeId, Recorded, TrapId};
 
 /// The guest chooses the TSC and its rate, and must not get a time that cannot be printed.
 const MAX_DISTANCE: Duration = Duration::from_secs(24 * 3600);
@@ -119,10 +119,10 @@ impl Records {
             };
             let (mut recorded, pid) = recorder.read(&record, trap, &mut self.values)?;
             // Its first try was an event, and has been counted.
-            if vm.retries.take(&recorded.registers, || false) {
+            if vm.retries.take(&recorded.0.registers, || false) {
                 continue;
             }
-            let root = recorded.registers.root();
+            let root = recorded.0.registers.root();
             if trap.scoped
                 && !probes
                     .get(trap.probe)
@@ -131,7 +131,7 @@ impl Records {
                 vm.stats.foreign_hits += 1;
                 continue;
             }
-            recorded.time = self.clock.time(record.tsc);
+            recorded.0.time = self.clock.time(record.tsc);
             vm.stats.hits += 1;
             vm.stats.recorded += 1;
             each(trap.probe, recorded);
@@ -205,7 +205,7 @@ impl Recorder {
             Process::new(pid, tid, ppid, Some(uid), printable(&bytes(values.next())))
         });
         let pid = process.as_ref().map_or(0, |it| it.pid);
-        let recorded = Recorded {
+        let recorded = Recorded(Box::new(Contents {
             vcpu: record.vcpu,
             target: trap.name.clone(),
             time: SystemTime::UNIX_EPOCH,
@@ -228,7 +228,7 @@ impl Recorder {
                 .iter()
                 .map(|program| Ok(datum(program, values.next()))))
             .collect(),
-        };
+        }));
         Ok((recorded, pid))
     }
 }

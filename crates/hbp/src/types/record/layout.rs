@@ -6,7 +6,7 @@ use hbp_core::fast_path::{Base, Fetch, Record, SiteTable};
 use hbp_core::{Error, ErrorKind, Gva};
 use hbp_os::{Convention, Family, Os, Process, ValueKind};
 
-use super::{Extent, Fields, MAX_ARGUMENTS, MAX_BYTES, Recorded};
+use super::{Contents, Extent, Fields, MAX_ARGUMENTS, MAX_BYTES, Recorded};
 
 const RSP: u8 = 4;
 
@@ -103,7 +103,7 @@ impl Layout {
                     };
                     (argument, whole.map(Vec::from))
                 });
-        Recorded {
+        Recorded(Box::new(Contents {
             vcpu: record.vcpu,
             target,
             time: record.time,
@@ -113,7 +113,7 @@ impl Layout {
             process: process.filter(|_| self.process).map(Ok),
             behind: behind.collect(),
             values: Vec::new(),
-        }
+        }))
     }
 }
 

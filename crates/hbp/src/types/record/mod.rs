@@ -122,7 +122,11 @@ impl Fields {
 
 /// The declared [`Fields`] of one hit. It is the same whether a stub, the hypervisor or hbp took it.
 #[derive(Clone, Debug)]
-pub struct Recorded {
+pub struct Recorded(pub(crate) Box<Contents>);
+
+/// It is boxed, since a record is moved a dozen times on its way to a sensor.
+#[derive(Clone, Debug)]
+pub(crate) struct Contents {
     pub(crate) vcpu: VcpuId,
     pub(crate) target: Arc<str>,
     pub(crate) time: SystemTime,
@@ -138,36 +142,37 @@ pub struct Recorded {
 impl Recorded {
     pub(crate) fn heap_bytes(&self) -> usize {
         let copies = self
+            .0
             .behind
             .iter()
             .filter_map(|(_, bytes)| bytes.as_ref().ok());
-        let values = self.values.iter().flatten().map(Datum::heap_bytes);
-        copies.map(Vec::capacity).chain(values).sum()
+        let values = self.0.values.iter().flatten().map(Datum::heap_bytes);
+        size_of::<Contents>() + copies.map(Vec::capacity).chain(values).sum::<usize>()
     }
 
     /// The vCPU that made the hit.
     pub fn vcpu(&self) -> VcpuId {
-        self.vcpu
+        self.0.vcpu
     }
 
     /// The target as it was written; of a glob, the symbol that it matched.
     pub fn target(&self) -> &str {
-        &self.target
+        &self.0.target
     }
 
     /// The address of the trapped instruction.
     pub fn address(&self) -> Gva {
-        self.registers.ip()
+        self.0.registers.ip()
     }
 
     /// When the hit was made, by this machine's clock.
     pub fn time(&self) -> SystemTime {
-        self.time
+        self.0.time
     }
 
     /// The general registers, RIP, RFLAGS, CR3 and the privilege level. The others are zero.
     pub fn registers(&self) -> &Registers {
-        &self.registers
+        &self.0.registers
     }
 
     /// An integer or pointer argument. One on the stack is zero unless it was declared and read.
@@ -177,10 +182,11 @@ impl Recorded {
 
     /// Like [`arg`](Self::arg), with an error in place of its zero.
     pub fn try_arg(&self, index: usize) -> Result<u64> {
-        let registers = self.convention.registers();
+        let registers = self.0.convention.registers();
         match registers.get(index) {
-            Some(&number) => Ok(self.registers.general(number)),
+            Some(&number) => Ok(self.0.registers.general(number)),
             None => self
+                .0
                 .stack
                 .get(index - registers.len())
                 .cloned()
@@ -191,6 +197,7 @@ impl Recorded {
     /// The thread that made the hit, and its process.
     pub fn process(&self) -> Result<&Process> {
         let process = self
+            .0
             .process
             .as_ref()
             .ok_or_else(|| undeclared("the process"))?;
@@ -199,14 +206,14 @@ impl Recorded {
 
     /// What an argument pointed to, as it was. A string's NUL is left out.
     pub fn bytes(&self, argument: usize) -> Result<&[u8]> {
-        let found = self.behind.iter().find(|(index, _)| *index == argument);
+        let found = self.0.behind.iter().find(|(index, _)| *index == argument);
         let (_, bytes) = found.ok_or_else(|| undeclared("what that argument points to"))?;
         bytes.as_deref().map_err(Error::clone)
     }
 
     /// The declared [values](Fields::value), each of which may be an error.
     pub fn values(&self) -> &[Result<Datum>] {
-        &self.values
+        &self.0.values
     }
 
     /// An argument's [`bytes`](Self::bytes), made [`printable`].
