@@ -84,7 +84,7 @@ fn field(out: &mut Vec<u8>, key: &str, value: &(impl Serialize + ?Sized)) -> io:
 
 fn hex(out: &mut Vec<u8>, value: Hex) {
     out.push(b'"');
-    out.extend_from_slice(value.digits(&mut [0; _]));
+    out.extend_from_slice(value.format(&mut [0; _]));
     out.push(b'"');
 }
 

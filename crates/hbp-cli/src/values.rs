@@ -17,8 +17,8 @@ impl Display for Hex {
 }
 
 impl Hex {
-    /// Its text. A hit has about ten of these, and the formatter would be most of their cost.
-    pub(crate) fn digits(self, buffer: &mut [u8; 18]) -> &[u8] {
+    /// A hit has about ten of these, and `Display` would be most of their cost.
+    pub(crate) fn format(self, buffer: &mut [u8; 18]) -> &[u8] {
         let (mut rest, mut start) = (self.0, buffer.len());
         loop {
             start -= 1;
@@ -34,7 +34,7 @@ impl Hex {
 
 impl Serialize for Hex {
     fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
-        serializer.serialize_str(str::from_utf8(self.digits(&mut [0; _])).unwrap_or_default())
+        serializer.serialize_str(str::from_utf8(self.format(&mut [0; _])).unwrap_or_default())
     }
 }
 

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use hbp_lab::{Process, Qemu, Signal, run, sh};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{armed, interrupt, is_unharmed};
 
@@ -24,6 +24,17 @@ fn until(done: impl Fn() -> bool) {
 
 fn until_it_reports(trace: &mut Process, path: &str) {
     while !trace.read_line().contains(path) {}
+}
+
+#[track_caller]
+fn has_not_panicked(qemu: &Qemu) {
+    let console = qemu.console();
+    assert!(!console.contains("Kernel panic"), "{console}");
+}
+
+fn known_opens(records: &[Value]) -> usize {
+    let is_known = |it: &&Value| it["params"]["filename"] == "/known";
+    records.iter().filter(is_known).count()
 }
 
 /// All that hbp does to QEMU is a message, so strace kills it at each in turn. It has no guard.
@@ -103,23 +114,14 @@ pub(super) fn a_pause_by_somebody_else(qemu: &Qemu) {
     while opens.try_read_line().ok().is_none_or(|line| line != "done") {
         qemu.qmp("stop", json!({}));
         qemu.qmp("cont", json!({}));
-        assert!(
-            !qemu.console().contains("Kernel panic"),
-            "{}",
-            qemu.console()
-        );
+        has_not_panicked(qemu);
     }
 
     // A guest that hbp leaves while it is paused stays so.
     qemu.sh(":");
     qemu.qmp("stop", json!({}));
     let all = interrupt(trace);
-    assert_eq!(
-        all.iter()
-            .filter(|it| it["params"]["filename"] == "/known")
-            .count(),
-        120
-    );
+    assert_eq!(known_opens(&all), 120);
     assert_eq!(status(), "paused");
     qemu.qmp("cont", json!({}));
     is_unharmed(qemu);
@@ -170,17 +172,11 @@ pub(super) fn resumes_that_overtake_a_write_on_kvm(qemu: &Qemu) {
         if opens.try_read_line().is_ok_and(|line| line == "done") {
             break;
         }
-        assert!(
-            !qemu.console().contains("Kernel panic"),
-            "{}",
-            qemu.console()
-        );
+        has_not_panicked(qemu);
     }
     strace.signal(Signal::INT);
     strace.wait();
-    let all = interrupt(trace);
-    let known = all.iter().filter(|it| it["params"]["filename"] == "/known");
-    assert_eq!(known.count(), 30);
+    assert_eq!(known_opens(&interrupt(trace)), 30);
     is_unharmed(qemu);
 }
 
