@@ -17,15 +17,15 @@ pub(crate) struct Write {
     pub new: Registers,
 }
 
-pub(crate) struct Access {
-    /// How many RESUME events QMP has sent, unless somebody else has resumed the guest.
+pub(crate) struct RegisterAccess {
+    /// What QMP's count of resumes will be, if nobody but hbp resumes the guest.
     resumes: u64,
     /// The last write under KVM, and how the answers after it end if it has landed.
     unconfirmed: Option<(Write, String)>,
     postponed: Vec<Write>,
 }
 
-impl Access {
+impl RegisterAccess {
     pub(crate) fn new(qmp: &Qmp) -> Self {
         Self {
             resumes: qmp.events.resumes,
@@ -50,7 +50,7 @@ impl Access {
             .take_if(|(write, _)| !is_armed(write.old.ip()));
     }
 
-    /// The stub has `selected` the vCPU that its last stop reply named.
+    /// With `selected`, the last stop reply named this vCPU, so the stub answers for it unless the guest has run since.
     pub(crate) fn read(
         &mut self,
         stub: &mut Stub,
@@ -62,7 +62,7 @@ impl Access {
         let was_resumed = self.was_resumed(qmp)?;
         if let Some((write, expected)) = self.unconfirmed.take()
             && was_resumed
-            && !stub.echo.ends_with(expected.as_bytes())
+            && !stub.write_answers.ends_with(expected.as_bytes())
         {
             self.postponed.push(write);
         }
@@ -79,14 +79,14 @@ impl Access {
         Some(self.postponed.swap_remove(index).new)
     }
 
-    /// Returns the packets of the write, which can go with the resume. QEMU drops a write under KVM if the vCPU
-    /// has run since the last `g`, so a late one does no harm. The reads after it show which it was.
-    pub(crate) fn write_on_kvm(
+    /// Makes the write or postpones it. Returns the packets that are still to be sent, which can go with the resume.
+    pub(crate) fn write(
         &mut self,
         stub: &mut Stub,
         qmp: &mut Qmp,
         vcpu: VcpuId,
         mut write: Write,
+        is_kvm: bool,
     ) -> Result<Vec<String>> {
         if self.was_resumed(qmp)? {
             let found = fetch(stub, vcpu, None)?;
@@ -96,25 +96,29 @@ impl Access {
             }
             write.old = found;
         }
+        if is_kvm {
+            return Ok(self.packets_for_kvm(write));
+        }
+        self.write_on_tcg(stub, vcpu, write).map(|()| Vec::new())
+    }
+
+    /// QEMU drops a write under KVM if the vCPU has run since the last `g`, so a late one does no harm.
+    /// The reads after it show whether it has landed.
+    fn packets_for_kvm(&mut self, write: Write) -> Vec<String> {
         let mut packets = Vec::from_iter(registers::changes(&write.old, &write.new));
         let Some((number, value)) = packets.last().and_then(|it| it[1..].split_once('=')) else {
-            return Ok(packets);
+            return packets;
         };
         // An empty read of memory makes QEMU fetch the registers, for a fraction of what `g` costs.
         let reads = ["m0,0".into(), format!("p{number}"), READ_RSP.into()];
         let expected = format!("{value}{}", hex::encode(write.new.rsp.to_le_bytes()));
         packets.extend(reads);
         self.unconfirmed = Some((write, expected));
-        Ok(packets)
+        packets
     }
 
     /// Under TCG a write always lands. A read in the same batch shows whether it has to be undone.
-    pub(crate) fn write_on_tcg(
-        &mut self,
-        stub: &mut Stub,
-        vcpu: VcpuId,
-        write: Write,
-    ) -> Result<()> {
+    fn write_on_tcg(&mut self, stub: &mut Stub, vcpu: VcpuId, write: Write) -> Result<()> {
         let found = fetch(stub, vcpu, Some((&write.old, &write.new)))?;
         if !is_unmoved(&write.old, &found) {
             fetch(stub, vcpu, Some((&write.new, &found)))?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use hbp_core::{Error, ErrorKind, Gpa, Gva, Registers, Result, VcpuId};
 
-use crate::access::{Access, RESUME_FLAG, Write};
+use crate::access::{RESUME_FLAG, RegisterAccess, Write};
 use crate::qmp::Qmp;
 use crate::stub::{self, Owner, Stop, Stub};
 
@@ -16,7 +16,7 @@ pub(crate) struct Control {
     /// Whether hbp has paused the guest, and whether somebody else has.
     pub paused: bool,
     pub paused_by_other: bool,
-    pub access: Access,
+    pub access: RegisterAccess,
     is_kvm: bool,
 }
 
@@ -57,7 +57,7 @@ impl Control {
             state: State::Stopped(None),
             paused: false,
             paused_by_other,
-            access: Access::new(qmp),
+            access: RegisterAccess::new(qmp),
             is_kvm,
         })
     }
@@ -184,17 +184,12 @@ impl Control {
 
     /// It may resume the guest in the same batch, which spares a round trip.
     fn write(&mut self, qmp: &mut Qmp, vcpu: VcpuId, write: Write) -> Result<()> {
-        let mut packets = Vec::new();
-        if self.is_kvm {
-            packets = self.access.write_on_kvm(&mut self.stub, qmp, vcpu, write)?;
-        } else {
-            self.access.write_on_tcg(&mut self.stub, vcpu, write)?;
-        }
+        let packets = (self.access).write(&mut self.stub, qmp, vcpu, write, self.is_kvm)?;
         self.paused_by_other &= self.stub.stop.take().is_none();
         if self.state == State::Stopped(None) && !self.paused && !self.paused_by_other {
             return self.resume_after(packets);
         }
-        self.stub.echo = self.stub.ask(&packets)?.concat();
+        self.stub.write_answers = self.stub.ask(&packets)?.concat();
         self.paused_by_other &= self.stub.stop.take().is_none();
         Ok(())
     }

@@ -25,6 +25,7 @@ pub(crate) struct Events {
     /// Whether the reset came while the guest was stopped, and so perhaps before a write of registers.
     pub reset_while_stopped: bool,
     pub migrating: bool,
+    /// How often the guest has been resumed, by anybody.
     pub resumes: u64,
     stopped: bool,
 }

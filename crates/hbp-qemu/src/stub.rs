@@ -78,10 +78,10 @@ pub(crate) struct Stub {
     pub stop: Option<Stop>,
     /// How many answers are still to come to the packets that went with a resume.
     unread: usize,
-    /// The answers that followed the last write of registers, in a row.
-    pub echo: Vec<u8>,
-    /// Whether the unread answers belong there.
-    awaits_echo: bool,
+    /// The answers to the last batch that wrote registers, joined.
+    pub write_answers: Vec<u8>,
+    /// Whether the unread answers are to such a batch.
+    keeps_answers: bool,
 }
 
 impl Stub {
@@ -119,8 +119,8 @@ impl Stub {
             device,
             stop: None,
             unread: 0,
-            echo: Vec::new(),
-            awaits_echo: false,
+            write_answers: Vec::new(),
+            keeps_answers: false,
         };
         // Before 8.2, QEMU takes `P` only from a client that has asked for its description.
         stub.ask(&["qXfer:features:read:target.xml:0,1"])?;
@@ -170,9 +170,9 @@ impl Stub {
     /// Sends a few packets, of which the last resumes the guest. Does not wait for their answers.
     pub(crate) fn resume(&mut self, packets: &[String]) -> Result<()> {
         self.unread += self.send(packets)? - 1;
-        self.awaits_echo = packets[0].starts_with('P');
-        if self.awaits_echo {
-            self.echo.clear();
+        self.keeps_answers = packets[0].starts_with('P');
+        if self.keeps_answers {
+            self.write_answers.clear();
         }
         Ok(())
     }
@@ -218,8 +218,8 @@ impl Stub {
                 ([b'T', ..], 0) => self.stop = Some(parse_stop(body)),
                 (_, 1..) => {
                     self.unread -= 1;
-                    if self.awaits_echo {
-                        self.echo.extend_from_slice(body);
+                    if self.keeps_answers {
+                        self.write_answers.extend_from_slice(body);
                     }
                 }
                 (_, 0) => answer = Some(body.to_vec()),
