@@ -90,6 +90,13 @@ pub trait HardwareBreakpoints {
     /// Replaces all of them. One with a physical address is an int3 there, which the guest can read
     /// and this transport's reads do not show.
     fn set_breakpoints(&mut self, wanted: &BTreeMap<Gva, Option<Gpa>>) -> Result<()>;
+
+    /// Whether the vCPU that waits for a reply has run on, since somebody else has resumed the guest. Its thread
+    /// then comes back to its breakpoint, and gets the registers of the reply there.
+    fn has_moved(&mut self) -> Result<bool>;
+
+    /// Whether somebody else has resumed the guest lately, and so may again at any moment.
+    fn is_contended(&self) -> bool;
 }
 
 /// Stopping every vCPU but one.

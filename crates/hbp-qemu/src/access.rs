@@ -3,10 +3,14 @@
 //! The vCPU may then have left its breakpoint for an interrupt handler, where the write must not land. It is
 //! postponed until the thread is back, and that hit is not reported again.
 
+#[cfg(test)]
+mod tests;
+
 use hbp_core::{Error, ErrorKind, Gva, Registers, Result, VcpuId};
 
 use crate::qmp::Qmp;
 use crate::registers;
+use crate::resumes::Resumes;
 use crate::stub::Stub;
 
 pub(crate) const RESUME_FLAG: u64 = 1 << 16;
@@ -18,8 +22,11 @@ pub(crate) struct Write {
 }
 
 pub(crate) struct RegisterAccess {
-    /// What QMP's count of resumes will be, if nobody but hbp resumes the guest.
-    resumes: u64,
+    pub resumes: Resumes,
+    /// The registers that were read last.
+    latest: Registers,
+    /// Whether the last stop named their vCPU. The stub goes back to the one that it named whenever it is interrupted.
+    is_named: bool,
     /// The last write under KVM, and how the answers after it end if it has landed.
     unconfirmed: Option<(Write, String)>,
     postponed: Vec<Write>,
@@ -28,19 +35,12 @@ pub(crate) struct RegisterAccess {
 impl RegisterAccess {
     pub(crate) fn new(qmp: &Qmp) -> Self {
         Self {
-            resumes: qmp.events.resumes,
+            resumes: Resumes::new(qmp),
+            latest: Registers::default(),
+            is_named: false,
             unconfirmed: None,
             postponed: Vec::new(),
         }
-    }
-
-    pub(crate) fn count_resume(&mut self) {
-        self.resumes += 1;
-    }
-
-    /// Whether QMP has yet to report hbp's last resume.
-    pub(crate) fn awaits_resume(&self, qmp: &Qmp) -> bool {
-        qmp.events.resumes < self.resumes
     }
 
     /// Forgets the writes of threads whose breakpoint is gone.
@@ -50,26 +50,42 @@ impl RegisterAccess {
             .take_if(|(write, _)| !is_armed(write.old.ip()));
     }
 
-    /// With `selected`, the last stop reply named this vCPU, so the stub answers for it unless the guest has run since.
+    /// With `is_named`, the last stop reply named this vCPU, so the stub answers for it unless the guest has run since.
     pub(crate) fn read(
         &mut self,
         stub: &mut Stub,
         qmp: &mut Qmp,
         vcpu: VcpuId,
-        selected: bool,
+        is_named: bool,
     ) -> Result<Registers> {
-        let answers = selected.then(|| stub.ask(&["g"])).transpose()?;
-        let was_resumed = self.was_resumed(qmp)?;
+        let answers = is_named.then(|| stub.ask(&["g"])).transpose()?;
+        let was_resumed = self.resumes.take_foreign(qmp)?;
         if let Some((write, expected)) = self.unconfirmed.take()
             && was_resumed
             && !stub.write_answers.ends_with(expected.as_bytes())
         {
             self.postponed.push(write);
         }
-        match answers.filter(|_| !was_resumed) {
+        self.is_named = is_named && !was_resumed;
+        self.latest = match answers.filter(|_| !was_resumed) {
             Some(answers) => parse(&answers[0]),
-            None => fetch(stub, vcpu, None),
+            None => select_and_read(stub, vcpu, []),
+        }?;
+        Ok(self.latest.clone())
+    }
+
+    /// Whether the vCPU that was read last has left the place where it had these registers.
+    pub(crate) fn has_moved(
+        &mut self,
+        stub: &mut Stub,
+        qmp: &mut Qmp,
+        vcpu: VcpuId,
+        old: &Registers,
+    ) -> Result<bool> {
+        if self.resumes.take_foreign(qmp)? {
+            (self.latest, self.is_named) = (select_and_read(stub, vcpu, [])?, false);
         }
+        Ok(!is_unmoved(old, &self.latest))
     }
 
     /// The registers that a postponed write has for the thread that is back with these.
@@ -88,23 +104,20 @@ impl RegisterAccess {
         mut write: Write,
         is_kvm: bool,
     ) -> Result<Vec<String>> {
-        if self.was_resumed(qmp)? {
-            let found = fetch(stub, vcpu, None)?;
-            if !is_unmoved(&write.old, &found) {
-                self.postponed.push(write);
-                return Ok(Vec::new());
-            }
-            write.old = found;
+        if self.has_moved(stub, qmp, vcpu, &write.old)? {
+            self.postponed.push(write);
+            return Ok(Vec::new());
         }
+        write.old.rflags = self.latest.rflags;
         if is_kvm {
-            return Ok(self.packets_for_kvm(write));
+            return Ok(self.packets_for_kvm(vcpu, write));
         }
-        self.write_on_tcg(stub, vcpu, write).map(|()| Vec::new())
+        self.write_on_tcg(stub, vcpu, write)
     }
 
     /// QEMU drops a write under KVM if the vCPU has run since the last `g`, so a late one does no harm.
     /// The reads after it show whether it has landed.
-    fn packets_for_kvm(&mut self, write: Write) -> Vec<String> {
+    fn packets_for_kvm(&mut self, vcpu: VcpuId, write: Write) -> Vec<String> {
         let mut packets = Vec::from_iter(registers::changes(&write.old, &write.new));
         let Some((number, value)) = packets.last().and_then(|it| it[1..].split_once('=')) else {
             return packets;
@@ -113,39 +126,40 @@ impl RegisterAccess {
         let reads = ["m0,0".into(), format!("p{number}"), READ_RSP.into()];
         let expected = format!("{value}{}", hex::encode(write.new.rsp.to_le_bytes()));
         packets.extend(reads);
+        // The other vCPU may not have run since its own `g`, and would take the write.
+        if !self.is_named {
+            packets.insert(0, select(vcpu));
+        }
         self.unconfirmed = Some((write, expected));
         packets
     }
 
-    /// Under TCG a write always lands. A read in the same batch shows whether it has to be undone.
-    fn write_on_tcg(&mut self, stub: &mut Stub, vcpu: VcpuId, write: Write) -> Result<()> {
-        let found = fetch(stub, vcpu, Some((&write.old, &write.new)))?;
+    /// Under TCG a write always lands. A read in the same batch shows whether it has to be undone, and a breakpoint
+    /// at the new RIP keeps the vCPU from executing anything until then.
+    fn write_on_tcg(&mut self, stub: &mut Stub, vcpu: VcpuId, write: Write) -> Result<Vec<String>> {
+        let [insert, remove] = ['Z', 'z'].map(|it| format!("{it}1,{:x},1", write.new.rip));
+        let changes = registers::changes(&write.old, &write.new);
+        let held = [registers::set_rip(write.new.rip), insert];
+        let found = select_and_read(stub, vcpu, changes.chain(held))?;
         if !is_unmoved(&write.old, &found) {
-            fetch(stub, vcpu, Some((&write.new, &found)))?;
+            select_and_read(stub, vcpu, registers::changes(&write.new, &found))?;
             self.postponed.push(write);
         }
-        Ok(())
-    }
-
-    /// Whether somebody else has resumed the guest since the last call.
-    fn was_resumed(&mut self, qmp: &mut Qmp) -> Result<bool> {
-        qmp.drain()?;
-        Ok(std::mem::replace(&mut self.resumes, qmp.events.resumes) != qmp.events.resumes)
+        Ok(vec![remove])
     }
 }
 
-/// Selects a vCPU and reads its registers. Then it makes a change, if there is one.
-fn fetch(
+fn select(vcpu: VcpuId) -> String {
+    format!("Hg{:x}", vcpu.0 + 1)
+}
+
+/// Reads a vCPU's registers, and `then` sends more packets in the same batch.
+fn select_and_read(
     stub: &mut Stub,
     vcpu: VcpuId,
-    change: Option<(&Registers, &Registers)>,
+    then: impl IntoIterator<Item = String>,
 ) -> Result<Registers> {
-    let mut packets = vec![format!("Hg{:x}", vcpu.0 + 1), "g".into()];
-    packets.extend(
-        change
-            .iter()
-            .flat_map(|(from, to)| registers::changes(from, to)),
-    );
+    let packets = Vec::from_iter([select(vcpu), "g".into()].into_iter().chain(then));
     parse(&stub.ask(&packets)?[1])
 }
 
@@ -155,8 +169,10 @@ fn parse(answer: &[u8]) -> Result<Registers> {
 }
 
 /// Whether a thread is still, or again, where it was. An interrupt can leave the resume flag changed.
+/// After a `fork`, two processes have the same registers but for the root.
 fn is_unmoved(old: &Registers, now: &Registers) -> bool {
-    let mut old = old.clone();
-    old.rflags = old.rflags & !RESUME_FLAG | now.rflags & RESUME_FLAG;
-    registers::changes(&old, now).next().is_none()
+    (0..16).all(|number| old.general(number) == now.general(number))
+        && old.rip == now.rip
+        && (old.rflags ^ now.rflags) & !RESUME_FLAG == 0
+        && (old.cpl == 0 || old.root() == now.root())
 }

@@ -94,9 +94,13 @@ impl Control {
     pub(crate) fn order(&mut self, packets: &[String]) -> Result<()> {
         self.stop()?;
         let done = self.stub.order(packets);
-        // If the guest ran, somebody else has resumed it.
-        self.paused_by_other &= self.stub.stop.take().is_none();
+        self.notice_interrupt();
         done
+    }
+
+    /// If hbp's packets have stopped a guest that was stopped before, somebody else has resumed it.
+    fn notice_interrupt(&mut self) {
+        self.paused_by_other &= self.stub.stop.take().is_none();
     }
 
     /// Takes note of a stop that hbp has not asked for.
@@ -141,7 +145,7 @@ impl Control {
             return Ok(None);
         };
         let registers = self.access.read(&mut self.stub, qmp, vcpu, !stepped)?;
-        self.stub.stop = None;
+        self.notice_interrupt();
         // A stop can come late, when its vCPU has been let past the breakpoint already.
         if self.is_kvm
             && !stepped
@@ -166,6 +170,16 @@ impl Control {
         })
     }
 
+    /// Whether the vCPU that waits for a reply has run on, since somebody else has resumed the guest.
+    pub(crate) fn has_moved(&mut self, qmp: &mut Qmp) -> Result<bool> {
+        let State::Waiting(vcpu, old) = &self.state else {
+            return Ok(false);
+        };
+        let has_moved = self.access.has_moved(&mut self.stub, qmp, *vcpu, old);
+        self.notice_interrupt();
+        has_moved
+    }
+
     /// Under KVM, a step takes the breakpoint at RIP out of the way.
     pub(crate) fn reply(
         &mut self,
@@ -185,12 +199,12 @@ impl Control {
     /// It may resume the guest in the same batch, which spares a round trip.
     fn write(&mut self, qmp: &mut Qmp, vcpu: VcpuId, write: Write) -> Result<()> {
         let packets = (self.access).write(&mut self.stub, qmp, vcpu, write, self.is_kvm)?;
-        self.paused_by_other &= self.stub.stop.take().is_none();
+        self.notice_interrupt();
         if self.state == State::Stopped(None) && !self.paused && !self.paused_by_other {
             return self.resume_after(packets);
         }
         self.stub.write_answers = self.stub.ask(&packets)?.concat();
-        self.paused_by_other &= self.stub.stop.take().is_none();
+        self.notice_interrupt();
         Ok(())
     }
 
@@ -219,7 +233,7 @@ impl Control {
         if packets.len() == 1 {
             packets.insert(0, "qC".into());
         }
-        self.access.count_resume();
+        self.access.resumes.count_own();
         self.stub.resume(&packets)
     }
 

@@ -9,6 +9,7 @@ mod diagnose;
 mod qmp;
 mod ram;
 mod registers;
+mod resumes;
 mod socket;
 mod stub;
 mod transport;

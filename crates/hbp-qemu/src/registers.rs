@@ -62,10 +62,16 @@ pub(crate) fn changes(old: &Registers, new: &Registers) -> impl Iterator<Item = 
     let pairs = values(old).into_iter().zip(values(new)).enumerate();
     pairs
         .filter(|(_, (old, new))| old != new)
-        .map(|(number, (_, new))| {
-            let size = if number == RFLAGS { 4 } else { 8 };
-            format!("P{number:x}={}", hex::encode(&new.to_le_bytes()[..size]))
-        })
+        .map(|(number, (_, new))| set(number, new))
+}
+
+pub(crate) fn set_rip(value: u64) -> String {
+    set(RIP, value)
+}
+
+fn set(number: usize, value: u64) -> String {
+    let size = if number == RFLAGS { 4 } else { 8 };
+    format!("P{number:x}={}", hex::encode(&value.to_le_bytes()[..size]))
 }
 
 /// Reads the output of `info registers`, which lacks the other GS base.

@@ -16,9 +16,9 @@ use crate::socket::{Socket, TIMEOUT};
 const DEVICE: &str = "hbp-gdb-";
 /// QEMU handles up to 4,096 bytes at once, with no command of anybody else's in between.
 const MAX_BATCH: usize = 4000;
-/// Any byte stops a guest that runs, and only this one is answered. The `+` keeps it from being
-/// taken for an acknowledgement.
-const INTERRUPT: &[u8] = b"+\x03";
+/// Any byte stops a guest that runs, but only `\x03` gets a stop reply and ends a step. QEMU ignores it while an answer
+/// is unacknowledged, so it comes again after a `+`.
+const INTERRUPT: &[u8] = b"\x03+\x03";
 /// Ends a packet that was cut short, removes every breakpoint, and resumes the guest.
 const DETACH: &[u8] = b"#00$D;1#b0";
 
@@ -85,6 +85,17 @@ pub(crate) struct Stub {
 }
 
 impl Stub {
+    pub(crate) fn new(socket: Socket, device: String) -> Self {
+        Self {
+            socket,
+            device,
+            stop: None,
+            unread: 0,
+            write_answers: Vec::new(),
+            keeps_answers: false,
+        }
+    }
+
     /// Adds a stub that only this process can reach. That stops the guest.
     pub(crate) fn add(qmp: &mut Qmp, replaced: Option<String>) -> Result<Self> {
         let directory = tempfile::Builder::new().prefix("hbp-qemu-").tempdir()?;
@@ -114,14 +125,7 @@ impl Stub {
             return Err(Error::new(ErrorKind::Unsupported, cause)
                 .cure("hbp needs KVM or TCG, and a guest whose memory is not encrypted"));
         }
-        let mut stub = Self {
-            socket,
-            device,
-            stop: None,
-            unread: 0,
-            write_answers: Vec::new(),
-            keeps_answers: false,
-        };
+        let mut stub = Self::new(socket, device);
         // Before 8.2, QEMU takes `P` only from a client that has asked for its description.
         stub.ask(&["qXfer:features:read:target.xml:0,1"])?;
         stub.stop = None;
@@ -170,7 +174,7 @@ impl Stub {
     /// Sends a few packets, of which the last resumes the guest. Does not wait for their answers.
     pub(crate) fn resume(&mut self, packets: &[String]) -> Result<()> {
         self.unread += self.send(packets)? - 1;
-        self.keeps_answers = packets[0].starts_with('P');
+        self.keeps_answers = packets.iter().any(|it| it.starts_with('P'));
         if self.keeps_answers {
             self.write_answers.clear();
         }

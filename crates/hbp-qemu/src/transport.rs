@@ -302,7 +302,9 @@ impl Transport for Qemu {
                 it.saturating_duration_since(Instant::now())
             });
             // The stub would wake hbp twice for each packet of a resume. QMP does so once, after them all.
-            let is_resuming = control.access.awaits_resume(&self.qmp);
+            // And only QMP tells of the end of somebody else's pause.
+            let is_resuming =
+                control.access.resumes.awaits_own(&self.qmp) || control.paused_by_other;
             let socket = if is_resuming {
                 &self.qmp.socket
             } else {
@@ -360,5 +362,13 @@ impl HardwareBreakpoints for Qemu {
         }
         let set = self.control()?.set_breakpoints(all);
         self.settle().and(set)
+    }
+
+    fn has_moved(&mut self) -> Result<bool> {
+        (self.control.as_mut()).map_or(Ok(false), |control| control.has_moved(&mut self.qmp))
+    }
+
+    fn is_contended(&self) -> bool {
+        (self.control.as_ref()).is_some_and(|control| control.access.resumes.is_contended())
     }
 }

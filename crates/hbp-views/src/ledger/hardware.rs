@@ -78,6 +78,16 @@ impl Ledger {
                 .is_some_and(|it| it.hidden > 0)
     }
 
+    /// See [`HardwareBreakpoints::has_moved`](hbp_core::HardwareBreakpoints::has_moved).
+    pub fn has_moved(&mut self) -> Result<bool> {
+        (self.transport.hardware_breakpoints()).map_or(Ok(false), |part| part.has_moved())
+    }
+
+    /// See [`HardwareBreakpoints::is_contended`](hbp_core::HardwareBreakpoints::is_contended).
+    pub fn is_contended(&mut self) -> bool {
+        (self.transport.hardware_breakpoints()).is_some_and(|part| part.is_contended())
+    }
+
     /// The refusal of one breakpoint too many.
     pub fn too_many_breakpoints(&self, int3: bool) -> Error {
         if int3 || !self.capabilities.uses_debug_registers() {

@@ -29,7 +29,7 @@ pub(in crate::engine) fn pass(
     if vm.vcpus[id].stepper.is_some() {
         return single_step::begin(vm, traps, id);
     } else if vm.info.capabilities.hardware.is_some() {
-        return Ok(hardware::pass(vm, traps, id));
+        return hardware::pass(vm, traps, id);
     }
     if vm.vcpus[id].was_moved() {
         return Ok(run(vm, id));
@@ -146,11 +146,14 @@ impl<'a> StoppedVcpu<'a> {
         }
         let mut accesses = MemoryAccesses::default();
         self.vm.list_accesses(id, &mut accesses)?;
-        let rsp = self.vm.registers(id).rsp;
+        let Registers { rsp, cpl, .. } = *self.vm.registers(id);
+        // Somebody else can resume a guest of QEMU meanwhile, and an interrupt's frame goes right below the kernel's RSP.
+        let may_be_interrupted = self.vm.info.capabilities.hardware.is_some() && cpl == 0;
+        let below = if may_be_interrupted { 0 } else { BELOW_RSP };
         // If the monitor dies before its reply, the instruction runs again. Only a plain store to
         // the thread's own stack can be made twice unnoticed.
         let harmless = |it: &MemoryAccess| {
-            let on_stack = it.address.0.wrapping_sub(rsp).wrapping_add(BELOW_RSP) < ABOVE_RSP;
+            let on_stack = it.address.0.wrapping_sub(rsp).wrapping_add(below) < ABOVE_RSP;
             it.bits_set && (!it.writes() || first && on_stack && it.kind == Rights::WRITE)
         };
         Ok(accesses.list.iter().all(harmless)
@@ -272,9 +275,9 @@ impl Stopped for StoppedVcpu<'_> {
 }
 
 /// The memory of an instruction whose accesses were all checked beforehand.
-struct CheckedBus<'a> {
-    ledger: &'a mut Ledger,
-    accesses: &'a [MemoryAccess],
+pub(super) struct CheckedBus<'a> {
+    pub ledger: &'a mut Ledger,
+    pub accesses: &'a [MemoryAccess],
 }
 
 impl Bus for CheckedBus<'_> {

@@ -33,7 +33,8 @@ pub(in crate::engine) fn start_step(vm: &mut Vm, traps: &Traps, id: VcpuId) -> R
     if !stays_armed && !vm.vcpus[id].step.in_flight {
         stop_at = shortcuts::trap_that_a_step_may_pass(vm, traps, id, &accesses)?;
     }
-    let has_to_wait = stop_at.map_or(Ok(false), |at| vm.awaits_emulator(at))?;
+    let has_to_wait =
+        stop_at.map_or(Ok(false), |at| vm.awaits_emulator(at))? || has_left_breakpoint(vm, id)?;
 
     let vcpu = &mut vm.vcpus[id];
     let step = &mut vcpu.step;
@@ -71,6 +72,13 @@ pub(in crate::engine) fn start_step(vm: &mut Vm, traps: &Traps, id: VcpuId) -> R
         (false, false) => View::Step,
     };
     Ok(Next::Reply(Action::Step, view))
+}
+
+/// Whether somebody else has resumed the guest, so that the step would be another instruction's.
+fn has_left_breakpoint(vm: &mut Vm, id: VcpuId) -> Result<bool> {
+    Ok(vm.info.capabilities.hardware.is_some()
+        && vm.vcpus[id].stepper.is_none()
+        && vm.ledger.has_moved()?)
 }
 
 /// Works out what the step has to expose. Returns whether the armed view will do for it.

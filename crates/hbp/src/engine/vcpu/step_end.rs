@@ -3,7 +3,7 @@
 use hbp_core::{Action, AddressSpace, EventKind, GuestMemory, Gva, Result, VcpuId};
 use hbp_views::View;
 
-use super::{Next, classify, cleared, run, shortcuts, single_step, step};
+use super::{Next, classify, cleared, hardware, run, shortcuts, single_step, step};
 use crate::engine::traps::Traps;
 use crate::engine::vm::{Attempt, Cause, PendingHit, State, Vm, WatchedRange};
 use crate::types::if_present;
@@ -33,7 +33,10 @@ pub(super) fn event_during_step(vm: &mut Vm, id: VcpuId) -> Result<Next> {
         EventKind::Stepped
         | EventKind::HardwareBreakpoint
         | EventKind::Violation(_)
-        | EventKind::Breakpoint { .. } => !was_interrupted(vm, id)?,
+        | EventKind::Breakpoint { .. } => match vm.reached_successor(id) {
+            Some(is_reached) => is_reached,
+            None => !was_interrupted(vm, id)?,
+        },
     };
     if !completed && vm.vcpus[id].current.counted {
         vm.expect_retry(id, vm.vcpus[id].step.attempt, Cause::Unfinished)?;
@@ -93,6 +96,7 @@ pub(in crate::engine) fn finish_step(vm: &mut Vm, traps: &mut Traps, id: VcpuId)
         vm.queue.exposer = None;
         vm.queue.ready.extend(vm.queue.blocked.drain(..));
     }
+    hardware::update_successors(vm, traps, id);
     if vm.vcpus[id].stepper.is_some()
         && let Some(next) = single_step::end(vm, id)
     {

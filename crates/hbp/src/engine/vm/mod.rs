@@ -5,6 +5,7 @@ mod decode;
 mod kernel;
 mod memory;
 mod retries;
+mod successors;
 #[cfg(test)]
 pub(super) mod tests;
 mod vcpu;
@@ -25,6 +26,7 @@ use decode::DecodeCache;
 use kernel::Kernel;
 use retries::Retries;
 pub(super) use retries::{Attempt, Cause, fingerprint};
+pub(super) use successors::Successor;
 use vcpu::Vcpus;
 pub(super) use vcpu::{PendingHit, State, Stepper, WatchedRange};
 
@@ -36,6 +38,7 @@ pub(crate) struct Vm {
     pub(super) vcpus: Vcpus,
     pub(super) queue: RunQueue,
     pub(super) retries: Retries,
+    successors: Vec<Successor>,
     pub(super) stats: Stats,
     /// Receives the next event, and is then swapped with its vCPU's, so that none is copied.
     inbox: Box<Event>,
@@ -83,6 +86,7 @@ impl Vm {
             monitoring: Monitoring::Off,
             queue: RunQueue::default(),
             retries: Retries::default(),
+            successors: Vec::new(),
             stats,
             inbox: Box::default(),
             decode_cache: DecodeCache::default(),

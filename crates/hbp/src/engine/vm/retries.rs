@@ -14,7 +14,7 @@ const MAX_RETRIES: usize = 4096;
 pub(in crate::engine) struct Attempt {
     pub rip: u64,
     pub rsp: u64,
-    root: Root,
+    pub root: Root,
     fingerprint: u64,
 }
 
@@ -26,6 +26,10 @@ impl Attempt {
             root: registers.root(),
             fingerprint: fingerprint(registers),
         }
+    }
+
+    fn key(self) -> (u64, u64, Root) {
+        (self.rip, self.rsp, self.root)
     }
 }
 
@@ -80,12 +84,20 @@ impl Retries {
             thread,
             diverted: false,
         };
-        (self.expected).insert((attempt.rip, attempt.rsp, attempt.root), retry);
+        self.expected.insert(attempt.key(), retry);
         self.needs_hooks |= thread.is_some();
     }
 
     pub(in crate::engine) fn is_empty(&self) -> bool {
         self.expected.is_empty()
+    }
+
+    pub(super) fn is_expected(&self, attempt: Attempt) -> bool {
+        self.expected.contains_key(&attempt.key())
+    }
+
+    pub(super) fn forget(&mut self, attempt: Attempt) {
+        self.expected.remove(&attempt.key());
     }
 
     /// Whether these registers are those of an expected retry, which is then expected no more.
