@@ -12,6 +12,7 @@ pub mod host;
 pub mod mailbox;
 mod process;
 mod qemu;
+mod qmp;
 
 use std::path::PathBuf;
 
@@ -21,6 +22,7 @@ pub use console::Console;
 pub use guest::{Guest, guest};
 pub use process::{Output, Process};
 pub use qemu::{Qemu, QemuBuilder};
+pub use qmp::Qmp;
 pub use rustix::process::Signal;
 
 const NOT_THE_LAB: &str = "this is not the lab: run `cargo xtask test`";

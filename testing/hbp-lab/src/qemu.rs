@@ -1,7 +1,7 @@
 //! A guest of QEMU, in a KVM or TCG lab.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
+use std::io::BufReader;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Config, Console, Hypervisor, Output, Process, config, locate, must, paths};
+use crate::{Config, Console, Hypervisor, Output, Process, Qmp, config, locate, must, paths};
 
 const BOOT_DEADLINE: Duration = Duration::from_secs(300);
 
@@ -192,22 +192,17 @@ impl Qemu {
     /// Runs a QMP command on the spare socket, as a manager of guests would.
     #[track_caller]
     pub fn qmp(&self, command: &str, arguments: Value) -> Value {
-        must(self.try_qmp(command, arguments))
+        must((self.try_qmp(command, arguments)).with_context(|| self.console()))
+    }
+
+    /// Connects to the spare socket, for commands in quick succession.
+    #[track_caller]
+    pub fn manager(&self) -> Qmp {
+        must(Qmp::connect(&self.path("spare")))
     }
 
     fn try_qmp(&self, command: &str, arguments: Value) -> Result<Value> {
-        let socket = UnixStream::connect(self.path("spare"))?;
-        socket.set_read_timeout(Some(BOOT_DEADLINE))?;
-        let request = json!({"execute": command, "arguments": arguments, "id": 1});
-        write!(&socket, r#"{{"execute": "qmp_capabilities"}}{request}"#)?;
-        for line in BufReader::new(socket).lines() {
-            let mut answer: Value = serde_json::from_str(&line?)?;
-            if answer["id"] == 1 {
-                ensure!(answer["error"].is_null(), "`{command}` failed: {answer}");
-                return Ok(answer["return"].take());
-            }
-        }
-        bail!("QEMU has exited: {}", self.console())
+        Qmp::connect(&self.path("spare"))?.try_call(command, arguments)
     }
 
     #[track_caller]

@@ -4,7 +4,6 @@ use std::thread;
 use std::time::Duration;
 
 use hbp_lab::{Process, Qemu, Signal, run, sh};
-use serde_json::{Value, json};
 
 use super::{armed, interrupt, is_unharmed};
 
@@ -24,17 +23,6 @@ fn until(done: impl Fn() -> bool) {
 
 fn until_it_reports(trace: &mut Process, path: &str) {
     while !trace.read_line().contains(path) {}
-}
-
-#[track_caller]
-fn has_not_panicked(qemu: &Qemu) {
-    let console = qemu.console();
-    assert!(!console.contains("Kernel panic"), "{console}");
-}
-
-fn known_opens(records: &[Value]) -> usize {
-    let is_known = |it: &&Value| it["params"]["filename"] == "/known";
-    records.iter().filter(is_known).count()
 }
 
 /// All that hbp does to QEMU is a message, so strace kills it at each in turn. It has no guard.
@@ -97,87 +85,6 @@ pub(super) fn sigstop(qemu: &Qemu) {
     qemu.sh("opens /afterwards 1");
     until_it_reports(&mut trace, "/afterwards");
     interrupt(trace);
-}
-
-pub(super) fn a_pause_by_somebody_else(qemu: &Qemu) {
-    let status = || qemu.qmp("query-status", json!({}))["status"].clone();
-    let trace = armed(qemu, "trace", "do_sys_openat2");
-    qemu.qmp("stop", json!({}));
-    thread::sleep(Duration::from_millis(500));
-    assert_eq!(status(), "paused");
-    qemu.qmp("cont", json!({}));
-
-    // Now they come between hits and during them.
-    let mut opens =
-        qemu.spawn("taskset 1 opens /known 60 & taskset 2 opens /known 60; wait; echo done");
-    opens = opens.within(Duration::from_millis(20));
-    while opens.try_read_line().ok().is_none_or(|line| line != "done") {
-        qemu.qmp("stop", json!({}));
-        qemu.qmp("cont", json!({}));
-        has_not_panicked(qemu);
-    }
-
-    // A guest that hbp leaves while it is paused stays so.
-    qemu.sh(":");
-    qemu.qmp("stop", json!({}));
-    let all = interrupt(trace);
-    assert_eq!(known_opens(&all), 120);
-    assert_eq!(status(), "paused");
-    qemu.qmp("cont", json!({}));
-    is_unharmed(qemu);
-}
-
-/// The vCPU has a timer interrupt due by then, and so leaves its breakpoint for the handler.
-#[tokio::main(flavor = "current_thread")]
-pub(super) async fn a_resume_by_somebody_else_during_a_hit(qemu: &Qemu) {
-    const SAVED_RDI: u64 = 112;
-    let guest = hbp::attach(qemu.name()).await.unwrap();
-    let mut hits = guest.breakpoint("__x64_sys_getpgid").hold().await.unwrap();
-    let (caller, mut numbers) = (qemu.spawn("caller race 10"), Vec::new());
-    for _ in 0..20 {
-        let held = hits.next().await.unwrap().unwrap();
-        numbers.push(
-            held.with(|hit| hit.read_u64(hit.arg(0) + SAVED_RDI))
-                .await
-                .unwrap(),
-        );
-        for _ in 0..4 {
-            qemu.qmp("cont", json!({}));
-            thread::sleep(Duration::from_millis(5));
-        }
-    }
-    numbers.sort_unstable();
-    assert_eq!(numbers, Vec::from_iter(10_000_000..10_000_020));
-    caller.wait().into_text().unwrap();
-    guest.detach().await.unwrap();
-    is_unharmed(qemu);
-}
-
-/// strace delays each of hbp's messages, so that resumes come between its last look at QMP and its write.
-pub(super) fn resumes_that_overtake_a_write_on_kvm(qemu: &Qemu) {
-    let trace = armed(qemu, "trace", "do_sys_openat2");
-    let (strace, pid) = (
-        hbp_lab::debian_program("strace").join(" "),
-        trace.pid().unwrap(),
-    );
-    let delay = "-o /dev/null -e sendmsg -e inject=sendmsg:delay_enter=10ms";
-    let mut strace = hbp_lab::spawn(&format!("exec {strace} {delay} -f -p {pid}"));
-    strace.wait_for_stderr("attached");
-    let opens =
-        qemu.spawn("taskset 1 opens /known 15 & taskset 2 opens /known 15; wait; echo done");
-    let mut opens = opens.within(Duration::from_millis(1));
-    for pause in [3, 40, 7, 15, 60].into_iter().cycle() {
-        qemu.qmp("cont", json!({}));
-        thread::sleep(Duration::from_millis(pause));
-        if opens.try_read_line().is_ok_and(|line| line == "done") {
-            break;
-        }
-        has_not_panicked(qemu);
-    }
-    strace.signal(Signal::INT);
-    strace.wait();
-    assert_eq!(known_opens(&interrupt(trace)), 30);
-    is_unharmed(qemu);
 }
 
 pub(super) fn a_reset(qemu: &Qemu) {

@@ -1,6 +1,7 @@
 //! `qemu:`, on KVM and on QEMU's own emulator. A boot on KVM is slow, so each test does many things.
 
 mod harm;
+mod resumes;
 mod tcg;
 mod tracing;
 
@@ -48,11 +49,12 @@ mod kvm_and_tcg {
         harm::a_kill_at_each_message(&qemu);
         harm::a_kill_with_int3s_in_the_kernel(&qemu);
         harm::sigstop(&qemu);
-        harm::a_pause_by_somebody_else(&qemu);
-        harm::a_resume_by_somebody_else_during_a_hit(&qemu);
+        resumes::a_pause_by_somebody_else(&qemu);
+        resumes::a_resume_by_somebody_else_during_a_hit(&qemu);
         if is_kvm() {
-            harm::resumes_that_overtake_a_write_on_kvm(&qemu);
+            resumes::resumes_that_overtake_a_write_on_kvm(&qemu);
         }
+        resumes::a_flood_of_pauses_and_resumes(&qemu);
         harm::a_reset(&qemu);
         is_unharmed(&qemu);
         assert!(stubs(&qemu)[0]["filename"].to_string().contains("unix:gdb"));
