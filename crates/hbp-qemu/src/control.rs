@@ -253,7 +253,8 @@ impl Control {
             lacking('z', &self.breakpoints, &wanted),
             lacking('Z', &wanted, &self.breakpoints),
         ];
-        self.access.retain(|at| wanted.contains_key(&at));
+        // Where there has been no breakpoint, a write would be taken for a later call's.
+        (self.access).retain(|at| wanted.contains_key(&at) && self.breakpoints.contains_key(&at));
         self.breakpoints = wanted;
         self.order(&packets.concat())
     }
