@@ -23,8 +23,7 @@ fn main() -> Result<()> {
     let qemu = Qemu::builder()
         .args(&["-gdb", "unix:gdb,server=on,wait=off"])
         .boot();
-    let symbol = qemu.sh(&format!("grep -m 1 ' {FUNCTION}$' /proc/kallsyms"));
-    let site = format!("0x{}", &symbol[..16]);
+    let site = qemu.symbol(FUNCTION);
     let mut caller = qemu.spawn("exec caller");
     let mut median = |name: &str| -> Result<f64> {
         caller.send_line(&format!("getppid {calls}"));
@@ -46,7 +45,7 @@ fn main() -> Result<()> {
         &stub,
         &[
             "qXfer:features:read:target.xml:0,1",
-            &format!("Z1,{},1", &site[2..]),
+            &format!("Z1,{site:x},1"),
             "c",
         ],
     )?;
@@ -75,7 +74,7 @@ fn main() -> Result<()> {
     beside("hbp trace", &trace)?;
     let (gdb, socket) = (hbp_lab::debian_program("gdb").join(" "), qemu.path("gdb"));
     let commands = format!(
-        r#"-ex 'target remote {}' -ex 'dprintf *{site},"{FUNCTION} %lx\n",$rdi' -ex 'shell echo armed >&2' -ex continue -ex detach"#,
+        r#"-ex 'target remote {}' -ex 'dprintf *{site:#x},"{FUNCTION} %lx\n",$rdi' -ex 'shell echo armed >&2' -ex continue -ex detach"#,
         socket.display()
     );
     beside("gdb's dprintf", &format!("{gdb} -nx -batch {commands}"))?;

@@ -11,7 +11,7 @@ use hbp_core::{Error, ErrorKind, Gva, Registers, Result, VcpuId};
 use crate::qmp::Qmp;
 use crate::registers;
 use crate::resumes::Resumes;
-use crate::stub::Stub;
+use crate::stub::{Stub, breakpoint_packet};
 
 pub(crate) const RESUME_FLAG: u64 = 1 << 16;
 const READ_RSP: &str = "p7";
@@ -137,7 +137,7 @@ impl RegisterAccess {
     /// Under TCG a write always lands. A read in the same batch shows whether it has to be undone, and a breakpoint
     /// at the new RIP keeps the vCPU from executing anything until then.
     fn write_on_tcg(&mut self, stub: &mut Stub, vcpu: VcpuId, write: Write) -> Result<Vec<String>> {
-        let [insert, remove] = ['Z', 'z'].map(|it| format!("{it}1,{:x},1", write.new.rip));
+        let [insert, remove] = ['Z', 'z'].map(|it| breakpoint_packet(it, write.new.ip(), &None));
         let changes = registers::changes(&write.old, &write.new);
         let held = [registers::set_rip(write.new.rip), insert];
         let found = select_and_read(stub, vcpu, changes.chain(held))?;

@@ -6,7 +6,7 @@ use hbp_core::{Error, ErrorKind, Gpa, Gva, Registers, Result, VcpuId};
 
 use crate::access::{RESUME_FLAG, RegisterAccess, Write};
 use crate::qmp::Qmp;
-use crate::stub::{self, Owner, Stop, Stub};
+use crate::stub::{self, Owner, Stop, Stub, breakpoint_packet};
 
 pub(crate) struct Control {
     pub stub: Stub,
@@ -126,7 +126,8 @@ impl Control {
             // The engine sees from the registers whether a step was cut short.
             (&State::Stepping(vcpu, lifted), _) => {
                 self.state = State::Trapped(vcpu, true);
-                let again = lifted.and_then(|at| Some(packet('Z', at, self.breakpoints.get(&at)?)));
+                let again = lifted
+                    .and_then(|at| Some(breakpoint_packet('Z', at, self.breakpoints.get(&at)?)));
                 self.stub.order(again.as_slice())?;
             }
             (State::Running, Stop::Trap(vcpu)) => self.state = State::Trapped(vcpu, false),
@@ -222,7 +223,7 @@ impl Control {
         }
         if let Some((vcpu, lifted)) = step {
             let lifted = lifted.and_then(|at| Some((at, self.breakpoints.get(&at)?)));
-            packets.extend(lifted.map(|(at, kind)| packet('z', at, kind)));
+            packets.extend(lifted.map(|(at, kind)| breakpoint_packet('z', at, kind)));
             packets.push(format!("vCont;s:{:x}", vcpu.0 + 1));
             self.state = State::Stepping(vcpu, lifted.map(|(at, _)| at));
         } else {
@@ -245,7 +246,7 @@ impl Control {
             let only = from
                 .iter()
                 .filter(|&(at, kind)| other.get(at) != Some(kind));
-            Vec::from_iter(only.map(|(&at, kind)| packet(letter, at, kind)))
+            Vec::from_iter(only.map(|(&at, kind)| breakpoint_packet(letter, at, kind)))
         };
         // A step that is cut short puts its breakpoint back first.
         self.stop()?;
@@ -263,9 +264,4 @@ impl Control {
 /// Whether a guest in this run state was stopped by somebody else than the stub.
 fn is_paused(status: &str) -> bool {
     !matches!(status, "running" | "debug")
-}
-
-/// `Z` inserts a breakpoint and `z` removes one. Kind 0 is an int3.
-fn packet(letter: char, at: Gva, int3: &Option<(Gpa, u8)>) -> String {
-    format!("{letter}{},{:x},1", u8::from(int3.is_none()), at.0)
 }

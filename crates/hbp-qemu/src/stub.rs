@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
 use std::time::Instant;
 
-use hbp_core::{Error, ErrorKind, Result, VcpuId, printable};
+use hbp_core::{Error, ErrorKind, Gpa, Gva, Result, VcpuId, printable};
 use serde_json::json;
 
 use crate::qmp::Qmp;
@@ -234,6 +234,11 @@ impl Stub {
             }
         }
     }
+}
+
+/// `Z` inserts a breakpoint and `z` removes one. Kind 0 is an int3.
+pub(crate) fn breakpoint_packet(letter: char, at: Gva, int3: &Option<(Gpa, u8)>) -> String {
+    format!("{letter}{},{:x},1", u8::from(int3.is_none()), at.0)
 }
 
 /// Threads count from one, and have a process before them once a gdb has asked for that.

@@ -303,9 +303,9 @@ impl Transport for Qemu {
             });
             // The stub would wake hbp twice for each packet of a resume. QMP does so once, after them all.
             // And only QMP tells of the end of somebody else's pause.
-            let is_resuming =
+            let awaits_qmp =
                 control.access.resumes.awaits_own(&self.qmp) || control.paused_by_other;
-            let socket = if is_resuming {
+            let socket = if awaits_qmp {
                 &self.qmp.socket
             } else {
                 &control.stub.socket
@@ -314,7 +314,7 @@ impl Transport for Qemu {
                 wait([socket.as_fd(), self.wake.as_fd()], left.min(POLL_INTERVAL))?;
             // If QEMU has gone, its last events say why.
             (control.stub.poll()).or_else(|error| self.check_alive().and(Err(error)))?;
-            if is_resuming || !is_ready {
+            if awaits_qmp || !is_ready {
                 self.check_alive()?;
             }
             if is_woken && !is_ready {

@@ -176,6 +176,13 @@ impl Qemu {
         must(self.run(command).into_text())
     }
 
+    /// The address of a symbol of the guest's kernel.
+    #[track_caller]
+    pub fn symbol(&self, name: &str) -> u64 {
+        let line = self.sh(&format!("grep -m 1 ' {name}$' /proc/kallsyms"));
+        must(u64::from_str_radix(&line[..16], 16).map_err(Into::into))
+    }
+
     /// What QEMU and the guest's kernel have printed.
     pub fn console(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.path("log")).unwrap_or_default()).into_owned()

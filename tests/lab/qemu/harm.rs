@@ -27,8 +27,7 @@ fn until_it_reports(trace: &mut Process, path: &str) {
 
 /// All that hbp does to QEMU is a message, so strace kills it at each in turn. It has no guard.
 pub(super) fn a_kill_at_each_message(qemu: &Qemu) {
-    let symbol = qemu.sh("grep -m 1 ' do_sys_openat2$' /proc/kallsyms");
-    let site = u64::from_str_radix(&symbol[..16], 16).unwrap();
+    let site = qemu.symbol("do_sys_openat2");
     let (_load, strace) = (load(qemu), hbp_lab::debian_program("strace").join(" "));
     let is_killed = |number: &u32| {
         let inject =

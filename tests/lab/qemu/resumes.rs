@@ -106,8 +106,7 @@ pub(super) fn resumes_that_overtake_a_write_on_kvm(qemu: &Qemu) {
 /// and a store to the stack.
 #[tokio::main(flavor = "current_thread")]
 async fn start_of_getppid(qemu: &Qemu) -> Vec<Gva> {
-    let symbol = qemu.sh("grep -m 1 ' __x64_sys_getppid$' /proc/kallsyms");
-    let start = Gva(u64::from_str_radix(&symbol[..16], 16).unwrap());
+    let start = Gva(qemu.symbol("__x64_sys_getppid"));
     let guest = hbp::attach(qemu.name()).await.unwrap();
     let code = guest.read(Location::Kernel(start), 80).await.unwrap();
     guest.detach().await.unwrap();
@@ -142,7 +141,7 @@ fn flood(qemu: &Qemu, commands: &[&str], work: impl FnOnce()) {
     });
 }
 
-/// Both vCPUs call `getppid` in a loop, so that each call has the registers of the last.
+/// Both vCPUs call `getppid` in a loop, so that calls differ in RSP at most, which Linux picks at random.
 /// `HBP_FLOOD_CALLS` sets the number of calls.
 pub(super) fn a_flood_of_pauses_and_resumes(qemu: &Qemu) {
     let usual = if is_kvm() { 15 } else { 150 };

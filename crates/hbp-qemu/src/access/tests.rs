@@ -11,7 +11,7 @@ const VCPU: VcpuId = VcpuId(1);
 const SITE: u64 = 0xffff_ffff_8100_1000;
 const HANDLER: u64 = 0xffff_ffff_8200_0000;
 
-struct Bench {
+struct Fixture {
     access: RegisterAccess,
     stub: Stub,
     qmp: Qmp,
@@ -34,7 +34,7 @@ fn at(rip: u64, rsp: u64) -> String {
     hex::encode(words.map(u64::to_le_bytes).concat())
 }
 
-impl Bench {
+impl Fixture {
     fn new() -> Self {
         let ((socket, qmp_peer), (stub, stub_peer)) = (pair(), pair());
         let events = Events::default();
@@ -74,31 +74,31 @@ impl Bench {
 
 #[test]
 fn a_write_selects_its_vcpu_once_another_may_have_stopped_last() {
-    let mut bench = Bench::new();
-    bench.answer(&[&at(SITE, 0x1000)]);
-    let old = bench.read();
-    assert!(bench.skip_nop(&old, true)[0].starts_with("P10="));
+    let mut fixture = Fixture::new();
+    fixture.answer(&[&at(SITE, 0x1000)]);
+    let old = fixture.read();
+    assert!(fixture.skip_nop(&old, true)[0].starts_with("P10="));
 
     // The other vCPU has come to the breakpoint too, and the first `g` is answered for it.
-    let mut bench = Bench::new();
-    bench.foreign_resume();
-    bench.answer(&[&at(SITE, 0x9000), "OK", &at(SITE, 0x1000)]);
-    assert_eq!(bench.read(), old);
-    assert_eq!(bench.skip_nop(&old, true)[0], "Hg2");
+    let mut fixture = Fixture::new();
+    fixture.foreign_resume();
+    fixture.answer(&[&at(SITE, 0x9000), "OK", &at(SITE, 0x1000)]);
+    assert_eq!(fixture.read(), old);
+    assert_eq!(fixture.skip_nop(&old, true)[0], "Hg2");
 }
 
 #[test]
 fn a_write_that_lands_in_an_interrupt_handler_is_undone_and_postponed() {
-    let mut bench = Bench::new();
-    bench.answer(&[&at(SITE, 0x1000)]);
-    let old = bench.read();
-    bench.answer(&["OK", &at(HANDLER, 0x1000), "OK", "OK", "OK"]);
-    bench.answer(&["OK", &at(SITE + 5, 0x1000), "OK"]);
-    assert_eq!(bench.skip_nop(&old, false), ["z1,ffffffff81001005,1"]);
-    assert_eq!(bench.access.take_postponed(&old).unwrap().rip, SITE + 5);
+    let mut fixture = Fixture::new();
+    fixture.answer(&[&at(SITE, 0x1000)]);
+    let old = fixture.read();
+    fixture.answer(&["OK", &at(HANDLER, 0x1000), "OK", "OK", "OK"]);
+    fixture.answer(&["OK", &at(SITE + 5, 0x1000), "OK"]);
+    assert_eq!(fixture.skip_nop(&old, false), ["z1,ffffffff81001005,1"]);
+    assert_eq!(fixture.access.take_postponed(&old).unwrap().rip, SITE + 5);
 
     let mut sent = [0; 4096];
-    let length = bench.stub_peer.read(&mut sent).unwrap();
+    let length = fixture.stub_peer.read(&mut sent).unwrap();
     let sent = str::from_utf8(&sent[..length]).unwrap();
     let (write, undo) = sent.rsplit_once("Hg2").unwrap();
     assert!(write.contains("$Z1,ffffffff81001005,1"), "{sent}");
