@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hbp_core::{Error, ErrorKind, Gpa, Gva, Registers, Result, VcpuId};
+use hbp_core::{Error, ErrorKind, Gpa, GuestInfo, Gva, Registers, Result, VcpuId};
 
 use crate::access::{RESUME_FLAG, RegisterAccess, Write};
 use crate::qmp::Qmp;
@@ -35,7 +35,7 @@ pub(crate) enum State {
 
 impl Control {
     /// Adds the stub, which stops the guest.
-    pub(crate) fn take(qmp: &mut Qmp, is_kvm: bool) -> Result<Self> {
+    pub(crate) fn take(qmp: &mut Qmp, guest: &GuestInfo) -> Result<Self> {
         let mut owner = stub::owner(qmp)?;
         if let Owner::Dead(device) = &owner {
             stub::remove(qmp, device)?;
@@ -48,7 +48,7 @@ impl Control {
             );
         };
         let paused_by_other = is_paused(&qmp.status()?);
-        let mut stub = Stub::add(qmp, replaced)?;
+        let mut stub = Stub::add(qmp, replaced, guest.vcpus)?;
         // This removes the breakpoints that an earlier client may have left.
         stub.remove_all()?;
         Ok(Self {
@@ -58,7 +58,7 @@ impl Control {
             paused: false,
             paused_by_other,
             access: RegisterAccess::new(qmp),
-            is_kvm,
+            is_kvm: guest.capabilities.uses_debug_registers(),
         })
     }
 

@@ -1,6 +1,6 @@
 //! QEMU's gdb stub: adding it, talking to it, and taking it away.
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
 use std::time::Instant;
@@ -19,8 +19,6 @@ const MAX_BATCH: usize = 4000;
 /// Any byte stops a guest that runs, but only `\x03` gets a stop reply and ends a step. QEMU ignores it while an answer
 /// is unacknowledged, so it comes again after a `+`.
 const INTERRUPT: &[u8] = b"\x03+\x03";
-/// Ends a packet that was cut short, removes every breakpoint, and resumes the guest.
-const DETACH: &[u8] = b"#00$D;1#b0";
 
 /// Who has the stub.
 pub(crate) enum Owner {
@@ -97,7 +95,7 @@ impl Stub {
     }
 
     /// Adds a stub that only this process can reach. That stops the guest.
-    pub(crate) fn add(qmp: &mut Qmp, replaced: Option<String>) -> Result<Self> {
+    pub(crate) fn add(qmp: &mut Qmp, replaced: Option<String>, vcpus: u16) -> Result<Self> {
         let directory = tempfile::Builder::new().prefix("hbp-qemu-").tempdir()?;
         std::fs::set_permissions(
             &directory,
@@ -106,7 +104,7 @@ impl Stub {
         let path = directory.path().join("gdb");
         let (listener, socket) = (UnixListener::bind(&path)?, Socket::connect(&path)?);
         // QEMU takes this second connection when the first ends, however this process has died.
-        Socket::connect(&path)?.send(DETACH, None)?;
+        Socket::connect(&path)?.send(&detach_after_death(vcpus)?, None)?;
         directory.close()?;
 
         let device = format!("{DEVICE}{}", hex::encode(replaced.unwrap_or_default()));
@@ -196,8 +194,7 @@ impl Stub {
             if count > 0 && batch.len() + packet.len() > MAX_BATCH {
                 break;
             }
-            let sum = packet.bytes().fold(0, u8::wrapping_add);
-            write!(batch, "${packet}#{sum:02x}")?;
+            frame(&mut batch, packet)?;
             count += 1;
         }
         self.socket.send(&batch, None).map(|()| count)
@@ -234,6 +231,22 @@ impl Stub {
             }
         }
     }
+}
+
+fn frame(batch: &mut Vec<u8>, packet: &str) -> io::Result<()> {
+    let sum = packet.bytes().fold(0, u8::wrapping_add);
+    write!(batch, "${packet}#{sum:02x}")
+}
+
+/// Ends a packet that was cut short, ends any step, removes every breakpoint, and resumes the guest.
+fn detach_after_death(vcpus: u16) -> io::Result<Vec<u8>> {
+    let mut batch = b"#00".to_vec();
+    // Stepping stays on until a stop reply names its vCPU, and would freeze the guest after the detach.
+    for thread in 1..=vcpus {
+        frame(&mut batch, &format!("vCont;c:{thread:x}"))?;
+        batch.extend(INTERRUPT);
+    }
+    frame(&mut batch, "D;1").map(|()| batch)
 }
 
 /// `Z` inserts a breakpoint and `z` removes one. Kind 0 is an int3.

@@ -83,7 +83,7 @@ impl Qemu {
     fn control(&mut self) -> Result<&mut Control> {
         let control = match self.control.take() {
             Some(control) => control,
-            None => Control::take(&mut self.qmp, self.info.capabilities.uses_debug_registers())?,
+            None => Control::take(&mut self.qmp, &self.info)?,
         };
         Ok(self.control.insert(control))
     }

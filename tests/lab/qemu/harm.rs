@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use hbp_lab::{Process, Qemu, Signal, run, sh};
 
-use super::{armed, interrupt, is_unharmed};
+use super::{armed, interrupt, is_unharmed, start_of_getppid};
 
 /// Keeps both vCPUs coming to `do_sys_openat2`.
 fn load(qemu: &Qemu) -> Process {
@@ -63,6 +63,37 @@ pub(super) fn a_kill_with_int3s_in_the_kernel(qemu: &Qemu) {
     until_it_reports(&mut trace, "/etc/passwd");
     trace.signal(Signal::KILL);
     trace.wait_for_stderr("has recovered the guest");
+    is_unharmed(qemu);
+}
+
+/// strace holds each of hbp's messages back, so that QEMU can be stopped before it reads the step.
+/// It then learns of the step and of hbp's death at once.
+pub(super) fn a_kill_during_a_step(qemu: &Qemu) {
+    let call = start_of_getppid(qemu).pop().unwrap();
+    let mut trace = armed(qemu, "trace", &format!("{:#x} --hiding none", call.0));
+    let (log, strace) = (qemu.path("messages"), hbp_lab::debian_program("strace"));
+    let mut strace = hbp_lab::spawn(&format!(
+        "exec {} -o {} -s 200 -e sendmsg -e inject=sendmsg:delay_enter=300ms -f -p {}",
+        strace.join(" "),
+        log.display(),
+        trace.pid().unwrap()
+    ));
+    strace.wait_for_stderr("attached");
+    let caller = qemu.spawn("exec taskset 2 caller getppid 1");
+    let has_logged = |text: &str| {
+        let log = std::fs::read_to_string(&log).unwrap();
+        log.split_once("vCont;s:2")
+            .is_some_and(|(_, rest)| rest.contains(text))
+    };
+    until(|| has_logged(""));
+    sh(&format!("kill -STOP {}", qemu.pid()));
+    until(|| has_logged("DELAYED"));
+    trace.signal(Signal::KILL);
+    thread::sleep(Duration::from_millis(200));
+    sh(&format!("kill -CONT {}", qemu.pid()));
+    trace.wait_for_stderr("has recovered the guest");
+    strace.wait();
+    caller.wait().into_text().unwrap();
     is_unharmed(qemu);
 }
 

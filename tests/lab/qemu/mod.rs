@@ -5,6 +5,7 @@ mod resumes;
 mod tcg;
 mod tracing;
 
+use hbp::{Gva, Location};
 use hbp_lab::{Hypervisor, Output, Process, Qemu, Signal};
 use serde_json::{Value, json};
 
@@ -48,6 +49,7 @@ mod kvm_and_tcg {
         tracing::the_benchmark_counts_one_stop_for_a_hit(&qemu);
         harm::a_kill_at_each_message(&qemu);
         harm::a_kill_with_int3s_in_the_kernel(&qemu);
+        harm::a_kill_during_a_step(&qemu);
         harm::sigstop(&qemu);
         resumes::a_pause_by_somebody_else(&qemu);
         resumes::a_resume_by_somebody_else_during_a_hit(&qemu);
@@ -86,6 +88,21 @@ pub(crate) fn records(output: &Output) -> Vec<Value> {
 pub(crate) fn interrupt(process: Process) -> Vec<Value> {
     process.signal(Signal::INT);
     records(&process.wait())
+}
+
+/// The addresses of up to four instructions at the start of `getppid`, as far as its first call. There is a NOP among them,
+/// and a store to the stack.
+#[tokio::main(flavor = "current_thread")]
+async fn start_of_getppid(qemu: &Qemu) -> Vec<Gva> {
+    let start = Gva(qemu.symbol("__x64_sys_getppid"));
+    let guest = hbp::attach(qemu.name()).await.unwrap();
+    let code = guest.read(Location::Kernel(start), 80).await.unwrap();
+    guest.detach().await.unwrap();
+    let next = |&at: &Gva| {
+        let next = hbp_emulate::successor(&code[(at.0 - start.0) as usize..], at)?;
+        (next.0.wrapping_sub(at.0) < 16).then_some(next)
+    };
+    Vec::from_iter(std::iter::successors(Some(start), next).take(4))
 }
 
 /// The character devices of gdb stubs.

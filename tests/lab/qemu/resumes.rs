@@ -4,11 +4,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use hbp::{Gva, Location};
 use hbp_lab::{Process, Qemu, Signal};
 use serde_json::{Value, json};
 
-use super::{armed, interrupt, is_kvm, is_unharmed};
+use super::{armed, interrupt, is_kvm, is_unharmed, start_of_getppid};
 
 #[track_caller]
 fn has_not_panicked(qemu: &Qemu) {
@@ -100,21 +99,6 @@ pub(super) fn resumes_that_overtake_a_write_on_kvm(qemu: &Qemu) {
     strace.wait();
     assert_eq!(known_opens(&interrupt(trace)), 30);
     is_unharmed(qemu);
-}
-
-/// The addresses of up to four instructions at the start of `getppid`, as far as its first call. There is a NOP among them,
-/// and a store to the stack.
-#[tokio::main(flavor = "current_thread")]
-async fn start_of_getppid(qemu: &Qemu) -> Vec<Gva> {
-    let start = Gva(qemu.symbol("__x64_sys_getppid"));
-    let guest = hbp::attach(qemu.name()).await.unwrap();
-    let code = guest.read(Location::Kernel(start), 80).await.unwrap();
-    guest.detach().await.unwrap();
-    let next = |&at: &Gva| {
-        let next = hbp_emulate::successor(&code[(at.0 - start.0) as usize..], at)?;
-        (next.0.wrapping_sub(at.0) < 16).then_some(next)
-    };
-    Vec::from_iter(std::iter::successors(Some(start), next).take(4))
 }
 
 /// Repeats `commands` until `work` is done. The pauses between rounds vary from none to the length of a hit.
