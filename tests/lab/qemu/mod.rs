@@ -49,7 +49,10 @@ mod kvm_and_tcg {
         tracing::the_benchmark_counts_one_stop_for_a_hit(&qemu);
         harm::a_kill_at_each_message(&qemu);
         harm::a_kill_with_int3s_in_the_kernel(&qemu);
-        harm::a_kill_during_a_step(&qemu);
+        // The step may still end before QEMU notices the death, and rounds are slow on KVM.
+        for _ in 0..if is_kvm() { 1 } else { 5 } {
+            harm::a_kill_during_a_step(&qemu);
+        }
         harm::sigstop(&qemu);
         resumes::a_pause_by_somebody_else(&qemu);
         resumes::a_resume_by_somebody_else_during_a_hit(&qemu);
